@@ -1,0 +1,63 @@
+"""Fixtures and settings for the whole suite.
+
+pytest puts this folder on `sys.path`, so any test can import `reference`.
+"""
+
+import os
+
+import hypothesis
+import keras
+import pytest
+import tensorflow as tf
+
+PORTABLE_ONLY = os.environ.get("TF_EMBAG_TEST_PORTABLE_ONLY") == "1"
+
+# Devices are fixed once TensorFlow runs its first op, which a test module's import may do.
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    # The `backend` fixture holds no state that one example could leave for the next.
+    suppress_health_check=[
+        hypothesis.HealthCheck.function_scoped_fixture,
+        hypothesis.HealthCheck.too_slow,
+    ],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: takes long or much memory; `make test` leaves it out")
+    config.addinivalue_line("markers", "native: needs the op library")
+
+
+def pytest_runtest_setup(item):
+    # Only the variable skips these, so that a broken build fails and cannot pass by skipping.
+    if PORTABLE_ONLY and item.get_closest_marker("native"):
+        pytest.skip("TF_EMBAG_TEST_PORTABLE_ONLY=1")
+
+
+@pytest.fixture(params=[pytest.param("native", marks=pytest.mark.native), "portable"])
+def backend(request):
+    """Runs the test once on each backend, and gives the backend's name."""
+    import tf_embag
+
+    with tf_embag.backend(request.param):
+        yield request.param
+
+
+@pytest.fixture(scope="session")
+def mirrored():
+    """The process's one MirroredStrategy: the collectives of two would collide."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    keras.utils.set_random_seed(0)
