@@ -1,0 +1,345 @@
+"""The layer that turns strings into ids."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping, MutableMapping
+from typing import Any, Literal
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_embag.limits import NO_ID
+from tf_embag.text import counting, ngrams, ragged, splitter_saving, splitters
+from tf_embag.text.arguments import as_strings, whole_number
+from tf_embag.text.vocabulary import UNKNOWN, Vocabulary
+
+# Covers the config's keys, the order of the ids and both hashes.
+FORMAT_VERSION = 1
+_ROLES = ("input", "decoder", "target")
+# Each length adds ops to the graph and an id per word or character; none this long is of use.
+_LONGEST_NGRAM = 32
+
+Tokens = Iterable[str | bytes] | str | os.PathLike[str]
+
+
+@keras.saving.register_keras_serializable(package="tf_embag")
+class Tokenizer(keras.layers.Layer):
+    """Turns strings into ragged int64 ids, ready for a bag layer, with stock TensorFlow ops.
+
+    Strings `[batch]` give ids `[batch, None]`, and strings `[batch, n]`, dense or ragged, give
+    `[batch, n, None]`. A text's ids are those of its words, then of its word n-grams, then of its
+    character n-grams.
+
+    Token i of the vocabulary has id i. The `oov_buckets` follow, then the `char_buckets`, and last,
+    unless the role is `"input"`, `start_id` and `end_id`.
+
+    Args:
+        vocabulary: tokens, or a file of them. Or call `adapt` or `set_vocabulary` later.
+        tokenizer: the splitter; see `set_tokenizer`. The default is `tf_embag.text.Words()`.
+        word_ngrams: runs of up to this many words, joined by spaces, are tokens too.
+        char_ngrams: `(shortest, longest)` lengths of the character n-grams of each word, which is
+            first put between `<` and `>`. They are hashed, so they need no vocabulary.
+        char_buckets: the number of ids that character n-grams are hashed to.
+        oov_buckets: the number of ids that unknown tokens are hashed to. With 0 they are dropped.
+        role: `"input"`, `"decoder"` (ids begin with `start_id`) or `"target"` (ids end with
+            `end_id`).
+        output_length: makes the ids dense, cut to this length or padded with `tf_embag.NO_ID`,
+            which bag layers leave out. The start or end token is never cut.
+
+    Example:
+
+    >>> tokenizer = Tokenizer()
+    >>> tokenizer.adapt(["The cat sat.", "The dog!"], verbose=False)
+    >>> tokenizer.get_vocabulary()
+    ['the', 'cat', 'dog', 'sat']
+    >>> tokenizer(["the DOG barked", ""]).to_list()
+    [[0, 2], []]
+    """
+
+    def __init__(
+        self,
+        vocabulary: Tokens | None = None,
+        *,
+        tokenizer: Any = None,
+        word_ngrams: int = 1,
+        char_ngrams: tuple[int, int] | None = None,
+        char_buckets: int = 2**17,
+        oov_buckets: int = 0,
+        role: Literal["input", "decoder", "target"] = "input",
+        output_length: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        # Keras takes a model's input type from its first layer, and casts nothing for this one.
+        super().__init__(**{**kwargs, "dtype": "string", "autocast": False})
+        if role not in _ROLES:
+            raise ValueError(f"`role` must be one of {_ROLES}. Received: {role!r}")
+        if output_length is not None:
+            output_length = whole_number("output_length", output_length, 1)
+        self._word_ngrams = whole_number("word_ngrams", word_ngrams, 1, _LONGEST_NGRAM)
+        self._char_ngrams = None if char_ngrams is None else _checked_lengths(char_ngrams)
+        self._char_buckets = whole_number("char_buckets", char_buckets, 1)
+        self._oov_buckets = whole_number("oov_buckets", oov_buckets, 0)
+        self._role = role
+        self._output_length = output_length
+        self._use_splitter(tokenizer)
+        self._vocabulary = Vocabulary()
+        if vocabulary is not None:
+            self.set_vocabulary(vocabulary)
+        self.supports_jit = False  # XLA has no strings.
+        self.built = True
+
+    def adapt(
+        self, data: Any, *, max_tokens: int | None = None, min_count: int = 1, verbose: bool = True
+    ) -> None:
+        """Replaces the vocabulary with the tokens of `data`, the most frequent first.
+
+        Args:
+            data: strings, in a list, array, tensor, iterator or `tf.data.Dataset` (batched or not).
+            max_tokens: the most tokens to keep. Buckets and the start and end ids come on top.
+            min_count: rarer tokens are left out.
+            verbose: whether to show a progress bar.
+        """
+        if max_tokens is not None:
+            max_tokens = whole_number("max_tokens", max_tokens, 1)
+        min_count = whole_number("min_count", min_count, 1)
+
+        def tokenize(texts: tf.Tensor) -> tf.RaggedTensor:
+            words = splitters.split(self._splitter, texts)
+            return ngrams.with_word_ngrams(words, self._word_ngrams)
+
+        self.set_vocabulary(
+            counting.frequent_tokens(data, tokenize, max_tokens, min_count, verbose)
+        )
+
+    def set_vocabulary(self, vocabulary: Tokens) -> None:
+        """Replaces the vocabulary, also in functions, datasets and models traced earlier.
+
+        Args:
+            vocabulary: distinct tokens, or the path of a UTF-8 file with one on each line.
+        """
+        self._vocabulary.assign(vocabulary)
+
+    def get_vocabulary(self) -> list[str]:
+        """Returns the tokens in the order of their ids."""
+        return self._vocabulary.tokens()
+
+    def get_vocabulary_map(self) -> dict[str, int]:
+        """Returns the id of each token."""
+        return {token: place for place, token in enumerate(self.get_vocabulary())}
+
+    def vocabulary_size(self) -> int:
+        """Returns the rows that a table needs: tokens, buckets, and the start and end ids."""
+        return self._vocabulary.count() + self._buckets() + (0 if self._role == "input" else 2)
+
+    @property
+    def start_id(self) -> int | None:
+        """The id that a `"decoder"` puts first, or `None` in the `"input"` role."""
+        return None if self._role == "input" else self.vocabulary_size() - 2
+
+    @property
+    def end_id(self) -> int | None:
+        """The id that a `"target"` puts last, or `None` in the `"input"` role."""
+        return None if self._role == "input" else self.vocabulary_size() - 1
+
+    def set_tokenizer(self, tokenizer: Any) -> None:
+        """Replaces the splitter, and keeps the vocabulary.
+
+        Code that was traced with the old splitter raises an error from now on.
+
+        Args:
+            tokenizer: a function, or an object with a `tokenize` method, that turns a string tensor
+                `[batch]` into string tokens `[batch, ...]` with TensorFlow ops. `None` is the
+                default splitter.
+        """
+        self._use_splitter(tokenizer)
+        old, self._vocabulary = self._vocabulary, Vocabulary()
+        self._vocabulary.assign(old.tokens())
+        old.retire()
+
+    def get_tokenizer(self) -> Any:
+        """Returns the splitter."""
+        return self._splitter
+
+    def to_json(self) -> str:
+        """Returns the options, splitter and vocabulary as JSON text, for `from_json`."""
+        return json.dumps(self.get_config())
+
+    @classmethod
+    def from_json(
+        cls, text: str, *, custom_objects: dict[str, Any] | None = None, safe_mode: bool = True
+    ) -> "Tokenizer":
+        """Returns the tokenizer that `to_json` described.
+
+        Args:
+            text: the JSON text.
+            custom_objects: the splitter's class by name, if it is not registered with Keras.
+            safe_mode: `False` allows a splitter that was saved as a graph, which is a program.
+        """
+        try:
+            config = json.loads(text)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"`from_json` takes the text that `to_json` gave: {error}") from None
+        _check_version(config)
+        config["tokenizer"] = keras.saving.deserialize_keras_object(
+            config.get("tokenizer"), custom_objects=custom_objects, safe_mode=safe_mode
+        )
+        return cls.from_config(config)
+
+    def __call__(self, texts: Any, **kwargs: Any) -> Any:
+        # Keras would take a list of strings for a list of inputs.
+        if not isinstance(texts, keras.KerasTensor):
+            texts = as_strings(texts)
+        return super().__call__(texts, **kwargs)
+
+    def call(self, texts: tf.Tensor | tf.RaggedTensor) -> tf.Tensor | tf.RaggedTensor:
+        _check_rank(texts.shape)
+        if isinstance(texts, tf.RaggedTensor):
+            return texts.with_values(self._ids(texts.values))
+        if texts.shape.rank == 1:
+            return self._ids(texts)
+        ids = self._ids(tf.reshape(texts, [-1]))
+        batch, columns = keras.ops.shape(texts)
+        if self._output_length is not None:
+            return tf.reshape(ids, [batch, columns, self._output_length])
+        return tf.RaggedTensor.from_uniform_row_length(
+            ids, tf.cast(columns, tf.int64), tf.cast(batch, tf.int64), validate=False
+        )
+
+    def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
+        _check_rank(tf.TensorShape(input_shape))
+        return (*input_shape, self._output_length)
+
+    def compute_output_spec(self, texts: keras.KerasTensor) -> keras.KerasTensor:
+        if texts.dtype != "string":
+            raise TypeError(
+                f"Texts must be strings, but their dtype is {texts.dtype}. Declare them with "
+                '`keras.Input(shape=(), dtype="string")`.'
+            )
+        is_ragged = self._output_length is None or texts.ragged
+        return keras.KerasTensor(self.compute_output_shape(texts.shape), "int64", ragged=is_ragged)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "name": self.name,
+            "trainable": self.trainable,
+            "tokenizer": splitter_saving.serialize_splitter(self._splitter),
+            "word_ngrams": self._word_ngrams,
+            "char_ngrams": self._char_ngrams and list(self._char_ngrams),
+            "char_buckets": self._char_buckets,
+            "oov_buckets": self._oov_buckets,
+            "role": self._role,
+            "output_length": self._output_length,
+            "vocabulary": self.get_vocabulary(),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Tokenizer":
+        _check_version(config)
+        options = {key: value for key, value in config.items() if key != "format_version"}
+        if isinstance(options.get("tokenizer"), dict):
+            options["tokenizer"] = keras.saving.deserialize_keras_object(options["tokenizer"])
+        return cls(**{**options, "vocabulary": _saved_tokens(config)})
+
+    def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
+        # A weights file has no config, and a table's rows mean nothing without their tokens.
+        saved = {"format_version": FORMAT_VERSION, "vocabulary": self.get_vocabulary()}
+        store["vocabulary"] = np.frombuffer(json.dumps(saved).encode(), np.uint8)
+
+    def load_own_variables(self, store: Mapping[str, Any]) -> None:
+        saved = json.loads(np.asarray(store["vocabulary"]).tobytes())
+        _check_version(saved)
+        self.set_vocabulary(_saved_tokens(saved))
+
+    def _use_splitter(self, splitter: Any) -> None:
+        splitter = splitters.Words() if splitter is None else splitter
+        splitters.check_splitter(splitter)
+        self._splitter = splitter
+        self._splitter_owner = splitter_saving.owner(splitter)
+
+    def _buckets(self) -> int:
+        return self._oov_buckets + (self._char_buckets if self._char_ngrams else 0)
+
+    def _ids(self, texts: tf.Tensor) -> tf.Tensor | tf.RaggedTensor:
+        known = self._known_tokens()
+        words = splitters.split(self._splitter, texts)
+        ids = self._token_ids(ngrams.with_word_ngrams(words, self._word_ngrams), known)
+        if self._char_ngrams:
+            buckets = ngrams.hash_char_ngrams(words, *self._char_ngrams, self._char_buckets)
+            buckets = buckets.with_values(buckets.values + (known + self._oov_buckets))
+            ids = tf.concat([ids, buckets], axis=1)
+        if self._role != "input":
+            ids = self._with_start_or_end(ids, start_id=known + self._buckets())
+        if self._output_length is None:
+            return ids
+        padded = ids.to_tensor(NO_ID, shape=[None, self._output_length])
+        return tf.ensure_shape(padded, [texts.shape[0], self._output_length])
+
+    def _known_tokens(self) -> tf.Tensor:
+        """Returns the vocabulary's length when the graph runs, and checks that it is usable."""
+        known = self._vocabulary.size()
+        checks = [
+            _require(
+                ~self._vocabulary.is_retired(),
+                f"This code was traced before `set_tokenizer` changed the splitter of {self.name}. "
+                "Make the `tf.function` or dataset again, or `compile` the model again.",
+            )
+        ]
+        if not self._buckets():
+            message = f"{self.name} has no vocabulary: call `adapt` or `set_vocabulary` first."
+            checks.append(_require(known > 0, message))
+        with tf.control_dependencies(checks):
+            return tf.identity(known)
+
+    def _token_ids(self, tokens: tf.RaggedTensor, known: tf.Tensor) -> tf.RaggedTensor:
+        ids = self._vocabulary.lookup(tokens.values)
+        if self._oov_buckets:
+            buckets = tf.strings.to_hash_bucket_fast(tokens.values, self._oov_buckets)
+            return tokens.with_values(tf.where(ids == UNKNOWN, known + buckets, ids))
+        return ragged.keep(tokens.with_values(ids), ids != UNKNOWN)
+
+    def _with_start_or_end(self, ids: tf.RaggedTensor, start_id: tf.Tensor) -> tf.RaggedTensor:
+        if self._output_length is not None:
+            ids = ids[:, : self._output_length - 1]
+        starts = tf.fill([ids.nrows(), 1], start_id)
+        return tf.concat([starts, ids] if self._role == "decoder" else [ids, starts + 1], axis=1)
+
+
+def _require(condition: tf.Tensor, message: str) -> tf.Operation | None:
+    # `tf.debugging.Assert` wraps the op in a conditional, which costs more than the check.
+    return tf.raw_ops.Assert(condition=condition, data=[message])
+
+
+def _checked_lengths(lengths: Any) -> tuple[int, int]:
+    if not isinstance(lengths, tuple | list) or len(lengths) != 2:
+        raise TypeError(
+            f"`char_ngrams` must be (shortest, longest), such as (3, 5). Received: {lengths!r}"
+        )
+    shortest = whole_number("char_ngrams[0]", lengths[0], 1, _LONGEST_NGRAM)
+    return shortest, whole_number("char_ngrams[1]", lengths[1], shortest, _LONGEST_NGRAM)
+
+
+def _check_rank(shape: tf.TensorShape) -> None:
+    if shape.rank not in (1, 2):
+        raise ValueError(
+            "A Tokenizer takes strings of rank 1 or 2: [batch] or [batch, n]. Put a single text in "
+            f"a list, and batch a dataset before mapping it. Received: shape {shape}"
+        )
+
+
+def _check_version(saved: Any) -> None:
+    if not isinstance(saved, dict) or "format_version" not in saved:
+        raise ValueError("This is not a saved tf_embag Tokenizer: it has no `format_version`.")
+    if saved["format_version"] != FORMAT_VERSION:
+        raise ValueError(
+            f"This Tokenizer was saved in format version {saved['format_version']!r}, and this "
+            f"release reads version {FORMAT_VERSION}. Upgrade tf_embag."
+        )
+
+
+def _saved_tokens(saved: dict[str, Any]) -> list[str]:
+    # A string would be taken for a path, and a saved model must not be able to read files.
+    if not isinstance(saved.get("vocabulary"), list):
+        raise ValueError("This saved Tokenizer is damaged: its `vocabulary` is not a list.")
+    return saved["vocabulary"]

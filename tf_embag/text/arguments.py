@@ -1,0 +1,38 @@
+"""Checks of the arguments that the text functions share."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+
+def whole_number(name: str, value: Any, minimum: int, maximum: int = 2**31 - 1) -> int:
+    """Returns `value` as an `int`, or raises an error that names the argument."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"`{name}` must be an integer. Received: {value!r}")
+    if not minimum <= int(value) <= maximum:
+        raise ValueError(f"`{name}` must be from {minimum} to {maximum}. Received: {value}")
+    return int(value)
+
+
+def as_strings(texts: Any) -> tf.Tensor | tf.RaggedTensor:
+    """Returns a tensor, array, list or pandas column of strings as a string tensor."""
+    if isinstance(texts, tf.SparseTensor):
+        raise TypeError("Texts cannot be sparse: convert them with `tf.RaggedTensor.from_sparse`.")
+    if isinstance(texts, tf.Tensor | tf.RaggedTensor):
+        if texts.dtype != tf.string:
+            raise TypeError(
+                f"Texts must be strings, but their dtype is {texts.dtype.name}. In a model, "
+                'declare them with `keras.Input(shape=(), dtype="string")`.'
+            )
+        return texts
+    try:
+        # An object array, since NumPy's own strings pad every text to the longest.
+        is_list = isinstance(texts, list | tuple)
+        return tf.convert_to_tensor(texts if is_list else np.asarray(texts, object), tf.string)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            "Texts must be strings, in rows of one length or in a `tf.RaggedTensor`. Replace "
+            f'missing values (None, NaN) with "". Converting them failed: {str(error)[:200]}'
+        ) from error
