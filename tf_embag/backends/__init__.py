@@ -1,0 +1,79 @@
+"""Two backends with one meaning: the C++ op (native) and stock TensorFlow ops (portable)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+
+from tf_embag import checks
+from tf_embag.backends import native, native_gradients, native_update, portable, portable_update
+from tf_embag.backends.choice import device_of, is_native
+from tf_embag.backends.screening import screen
+from tf_embag.backends.source import Feature, Source
+from tf_embag.backends.step import Step, Target
+
+__all__ = ["Feature", "Source", "Step", "Target", "native_gradients"]
+
+
+def pool(features: list[Feature], strict_divisors: bool, zeros: bool) -> list[tf.Tensor]:
+    """`[bags, width]` for each feature, in its table's math type.
+
+    With `strict_divisors` a zero divisor is an error. With `zeros` the results are zeros that
+    still carry the gradient.
+    """
+    calls = _partition(f.source for f in features)
+    if len(calls) > 1:  # or one call's tables could be updated before another finds bad data
+        features = checked(features, strict_divisors)
+    outputs: dict[int, tf.Tensor] = {}
+    for key, members in calls.items():
+        run = native.pool if key else portable.pool
+        pooled = run([features[i] for i in members], strict_divisors, zeros)
+        outputs.update(zip(members, pooled, strict=True))
+    return [outputs[i] for i in range(len(features))]
+
+
+def checked(features: list[Feature], strict_divisors: bool) -> list[Feature]:
+    """The features, whose ids become available only once all of them are known to be good."""
+    passed = [check for feature in features for check in screen(feature, strict_divisors).passed]
+    return [
+        Feature(source, replace(bags, ids=checks.after(passed, bags.ids)))
+        for source, bags in features
+    ]
+
+
+def update(targets: list[Target], step: Step) -> None:
+    """Applies `IndexedSlices` gradients to variables of one type."""
+    for key, members in _group(targets, lambda t: _native_device(t.variable)).items():
+        run = native_update.update if key else portable_update.update
+        run([targets[i] for i in members], step)
+
+
+def sum_repeats(name: str, gradient: tf.IndexedSlices, rows: int, device: str) -> tf.IndexedSlices:
+    """The same gradient in the math type, with at most one non-zero slice for each row."""
+    run = native_update.sum_repeats if is_native(device) else portable_update.sum_repeats
+    return run(name, gradient, rows)
+
+
+def _native_device(values: Any) -> tuple[str] | None:
+    device = device_of(values)
+    return (device,) if is_native(device) else None
+
+
+def _partition(sources: Iterable[Source]) -> dict[Any, list[int]]:
+    """Positions by native call, which serves one device and one type; under None, the portable."""
+
+    def call_of(source: Source) -> Hashable:
+        device = _native_device(source.values)
+        return device and (*device, source.storage)
+
+    return _group(sources, call_of)
+
+
+def _group(items: Iterable[Any], key: Callable[[Any], Hashable]) -> dict[Any, list[int]]:
+    groups: dict[Any, list[int]] = {}
+    for position, item in enumerate(items):
+        groups.setdefault(key(item), []).append(position)
+    return groups

@@ -1,0 +1,65 @@
+"""What the backends are asked to read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_embag import _internals
+from tf_embag.bags import Bags
+from tf_embag.options import FLOAT_TYPES, Options
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A table's values, and how this call reads them."""
+
+    name: str
+    values: Any  # a tensor or a tf.Variable: [rows, width], or [rows, bytes] when packed
+    options: Options
+    storage: str  # a float type, "int8" or "int4"
+    rows: int | None
+    width: int | None
+    frozen: bool = False  # the table gets no gradient
+    clip_gradient: bool = True  # whether the gradient passes through max_norm's clip, or around it
+
+    @classmethod
+    def of(cls, name: str, table: Any, options: Options) -> Source:
+        """From a table of floats, as a user may give it."""
+        values = _internals.unwrap(table)
+        if not isinstance(values, tf.Variable):
+            values = tf.convert_to_tensor(values)
+        if values.dtype.name not in FLOAT_TYPES:
+            raise TypeError(
+                f"Table '{name}' must be one of {', '.join(FLOAT_TYPES)}; got {values.dtype.name}."
+            )
+        if values.shape.rank not in (2, None):
+            raise ValueError(f"Table '{name}' must be [rows, width]; got the shape {values.shape}.")
+        rows, width = values.shape.with_rank(2)
+        options.check_table(name, rows, width)
+        return cls(name, values, options, values.dtype.name, rows, width)
+
+    @property
+    def math_type(self) -> tf.DType:
+        return math_type(self.storage)
+
+    def row_count(self) -> tf.Tensor:
+        if self.rows is None:
+            return tf.shape(self.values, tf.int64)[0]
+        return tf.constant(self.rows, tf.int64)
+
+
+class Feature(NamedTuple):
+    source: Source  # features that share a table hold the same object
+    bags: Bags
+
+
+def math_type(storage: str) -> tf.DType:
+    """The type of sums, and of optimizer state."""
+    return tf.float64 if storage == "float64" else tf.float32
+
+
+def sources_of(features: list[Feature]) -> list[Source]:
+    return list(dict.fromkeys(feature.source for feature in features))

@@ -1,0 +1,30 @@
+"""What the backends are asked to update."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One step of a rule. backends/rules.py and cc/core/rules.h say what the settings are."""
+
+    rule: str
+    settings: tf.Tensor  # in the math type: the weight decay, the rate, then the rule's own
+    decays: bool  # whether the weight decay is other than 0
+    number: tf.Tensor  # int64; with the seed, it keys stochastic rounding
+    seed: int
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """A variable, its optimizer state in the rule's order, and its gradient."""
+
+    name: str
+    variable: tf.Variable
+    slots: list[tf.Variable]
+    gradient: Any
+    first_row: int = 0  # where a shard starts in its table

@@ -1,0 +1,54 @@
+"""The shapes and masks of a feature's output, for Keras to know without running the lookup."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_embag.limits import NO_ID
+from tf_embag.table import Table
+
+
+def output_shape(table: Table, ids_shape: Any, offsets_shape: Any = None) -> tuple[Any, ...]:
+    shape = tuple(ids_shape)
+    if not shape:
+        raise ValueError(f"The ids for table '{table.name}' are a scalar; they need an axis.")
+    if offsets_shape is not None:
+        offsets = tuple(offsets_shape)[0]
+        shape = (offsets and offsets - table.options.include_last_offset, None)
+    pooled = table.options.combiner is not None and len(shape) > 1
+    return (*(shape[:-1] if pooled else shape), table.output_dim)
+
+
+def output_spec(table: Table, ids: Any, offsets: Any, dtype: str) -> keras.KerasTensor:
+    shape = output_shape(table, ids.shape, None if offsets is None else offsets.shape)
+    ragged = _is_ragged(ids) and None in shape[1:]
+    if table.options.combiner is None and (offsets is not None or _is_sparse(ids)):
+        ragged, shape = True, (*shape[:-2], None, shape[-1])
+    return keras.KerasTensor(shape, dtype, ragged=ragged)
+
+
+def output_mask(table: Table, ids: Any, mask: Any) -> Any:
+    """Which rows of an unpooled, dense output stand for an id that was not left out."""
+    options = table.options
+    if options.combiner is not None or _is_ragged(ids) or _is_sparse(ids):
+        return None
+    ids = keras.ops.cast(ids, "int64")
+    kept = keras.ops.not_equal(ids, NO_ID)
+    if options.out_of_range == "skip":
+        kept = keras.ops.logical_and(ids >= 0, ids < table.input_dim)
+    if options.padding_idx is not None:
+        kept = keras.ops.logical_and(
+            kept, keras.ops.not_equal(ids, options.padding_idx % table.input_dim)
+        )
+    return kept if mask is None else keras.ops.logical_and(kept, mask)
+
+
+def _is_ragged(ids: Any) -> bool:
+    return isinstance(ids, tf.RaggedTensor) or getattr(ids, "ragged", False)
+
+
+def _is_sparse(ids: Any) -> bool:
+    return isinstance(ids, tf.SparseTensor) or getattr(ids, "sparse", False)

@@ -1,0 +1,207 @@
+"""The step that every row optimizer takes: clip, combine replicas, accumulate, update, average."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_embag import _internals, backends
+from tf_embag.backends import Step, Target, portable_update
+from tf_embag.backends.source import math_type
+from tf_embag.optimizers import gradients as sparse
+from tf_embag.options import check_integer
+from tf_embag.table import marked_name
+
+
+class _Slots:
+    """Optimizer state by variable and name, in an object that Keras does not search."""
+
+    def __init__(self) -> None:
+        self.of: dict[tuple[Any, str | None], Any] = {}
+
+
+class RowOptimizer(_internals.OptimizerHooks):
+    """Goes before a Keras optimizer among a class's bases, and takes over its sparse updates.
+
+    A subclass names its `rule` and gives the rule's `settings`.
+    """
+
+    def __init__(self, *args: Any, seed: int = 0, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.seed = check_integer("seed", seed)
+        self._slots = _Slots()
+
+    def rule(self) -> tuple[str, Sequence[str]]:
+        """The rule's name in the backends, and Keras's names of its slots in the rule's order."""
+        raise NotImplementedError
+
+    def settings(self, rate: tf.Tensor) -> list[Any]:
+        """The rule's own settings for this step, as numbers or as scalars of `rate`'s type."""
+        raise NotImplementedError
+
+    def slot_shape(self, variable: Any, name: str | None) -> tuple[int, ...]:
+        return tuple(variable.shape)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"seed": self.seed}
+
+    def add_variable_from_reference(
+        self, reference_variable: Any, name: str | None = None, initializer: Any = "zeros"
+    ) -> Any:
+        variable = _internals.unwrap(reference_variable)
+        shape = self.slot_shape(reference_variable, name)
+        if shape == tuple(variable.shape) and not _is_half(variable):
+            slot = super().add_variable_from_reference(reference_variable, name, initializer)
+        else:
+            label = f"{_name(reference_variable)}_{name}".replace("/", "_").replace(":", "_")
+            dtype = math_type(tf.as_dtype(variable.dtype).name).name
+            with self.strategy().extended.colocate_vars_with(variable):
+                slot = self.add_variable(shape, initializer, dtype, name=label)
+        self._slots.of[self.key_of(reference_variable), name] = slot
+        return slot
+
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        if self.loss_scale_factor is not None:
+            grads = [sparse.divisible(gradient) for gradient in grads]
+        super().apply(grads, trainable_variables)
+
+    def apply_unscaled(self, gradients: list[Any], variables: list[Any]) -> None:
+        is_sparse = [isinstance(gradient, tf.IndexedSlices) for gradient in gradients]
+        if not self.gradient_accumulation_steps:
+            gradients = self._clip(gradients, variables)
+        gradients = sparse.combine_replicas(gradients)
+
+        def step(strategy: tf.distribute.Strategy, gradients: list[Any]) -> None:
+            if self.gradient_accumulation_steps:
+                self._accumulate(gradients, variables, is_sparse)
+            else:
+                self._update(gradients, variables, is_sparse)
+            if self.use_ema:
+                self._average()
+
+        _internals.across_replicas(step, self.strategy(), gradients)
+
+    def finalize_variable_values(self, var_list: Any) -> None:
+        if not self.use_ema:
+            return
+        for variable in var_list:
+            if (average := self._slot(variable, "average")) is not None:
+                self._on_each_copy(variable, lambda v, a=average: v.assign(tf.cast(a, v.dtype)))
+
+    def _slot(self, variable: Any, name: str) -> Any:
+        return _internals.unwrap(self._slots.of.get((self.key_of(variable), name)))
+
+    def _on_each_copy(self, variable: Any, function: Any, *args: Any) -> None:
+        extended = self.strategy().extended
+        extended.update(_internals.unwrap(variable), function, args=args, group=False)
+
+    def _summed(self, gradient: Any, variable: Any) -> Any:
+        """The gradient in the math type, with at most one non-zero slice for each row."""
+        if not isinstance(gradient, tf.IndexedSlices):
+            return tf.cast(gradient, tf.float32) if _is_half(gradient) else gradient
+        device = _internals.unwrap(variable).device
+        return backends.sum_repeats(_name(variable), gradient, variable.shape[0], device)
+
+    def _clip(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
+        if not (self.clipnorm or self.global_clipnorm or self.clipvalue):
+            return gradients
+        summed = [self._summed(g, v) for g, v in zip(gradients, variables, strict=True)]
+        return sparse.map_values(self.clip_dense, summed)
+
+    def _accumulate(
+        self, gradients: list[Any], variables: list[Any], is_sparse: list[bool]
+    ) -> None:
+        steps = self.gradient_accumulation_steps
+        totals = [self._slot(variable, "gradient_accumulator") for variable in variables]
+        for gradient, variable, total in zip(gradients, variables, totals, strict=True):
+            self._on_each_copy(
+                total, lambda t, g, v=variable: _add(t, self._summed(g, v)), gradient
+            )
+
+        def update() -> None:
+            means = self._clip([tf.convert_to_tensor(t) / steps for t in totals], variables)
+            means = [sparse.all_rows(m) if s else m for m, s in zip(means, is_sparse, strict=True)]
+            self._update(means, variables, is_sparse)
+            for total in totals:
+                self._on_each_copy(total, lambda t: t.assign(tf.zeros(t.shape, t.dtype)))
+
+        tf.cond((self.calls_so_far() + 1) % steps == 0, update, lambda: None)
+
+    def _update(self, gradients: list[Any], variables: list[Any], is_sparse: list[bool]) -> None:
+        rate = self.learning_rate
+        replicated = self.strategy().num_replicas_in_sync > 1
+        batches: dict[tuple[str, float], list[Target]] = {}
+        for gradient, variable, by_rows in zip(gradients, variables, is_sparse, strict=True):
+            if by_rows and not replicated:
+                key = tf.as_dtype(variable.dtype).name, self.decay_of(variable)
+                batches.setdefault(key, []).append(self._target(variable, variable, gradient))
+            else:
+                update = self._updater(variable, by_rows)
+                self._on_each_copy(variable, update, gradient, rate)
+        for (dtype, decay), targets in batches.items():
+            backends.update(targets, self._step(rate, dtype, decay))
+
+    def _updater(self, variable: Any, by_rows: bool) -> Any:
+        """A function that updates one replica's copy of `variable`."""
+        decay = self.decay_of(variable)
+        slots = [self._slot(variable, name) for name in self.rule()[1]]
+        keras_can = not _is_half(variable) and all(s.shape == variable.shape for s in slots)
+
+        def update(copy: tf.Variable, gradient: Any, rate: Any) -> None:
+            if keras_can and not by_rows:
+                if decay:
+                    copy.assign_sub(copy * tf.cast(decay, copy.dtype) * tf.cast(rate, copy.dtype))
+                self.update_step(gradient, copy, rate)
+                return
+            target = self._target(variable, copy, gradient)
+            step = self._step(rate, copy.dtype.name, decay)
+            if by_rows:
+                backends.update([target], step)
+            else:
+                portable_update.update_dense(target, step)
+
+        return update
+
+    def _target(self, variable: Any, copy: Any, gradient: Any) -> Target:
+        slots = [self._slot(variable, name) for name in self.rule()[1]]
+        return Target(_name(variable), _internals.unwrap(copy), slots, gradient)
+
+    def _step(self, rate: Any, dtype: str, decay: float) -> Step:
+        math = math_type(dtype)
+        rate = tf.cast(tf.convert_to_tensor(rate), math)
+        settings = [tf.convert_to_tensor(x, math) for x in (decay, rate, *self.settings(rate))]
+        number = tf.cast(self.calls_so_far(), tf.int64)
+        return Step(self.rule()[0], tf.stack(settings), bool(decay), number, self.seed)
+
+    def _average(self) -> None:
+        def blend(average: tf.Variable, variable: Any) -> None:
+            old, new = average.read_value(), tf.cast(_internals.unwrap(variable), average.dtype)
+            momentum = tf.cast(tf.not_equal(self.iterations, 0), new.dtype) * self.ema_momentum
+            # Blending a value with itself could change its last bit, and so an untouched row.
+            average.assign(tf.where(old == new, old, momentum * old + (1 - momentum) * new))
+
+        variables = self.known_variables()
+        for variable in variables:
+            if (average := self._slot(variable, "average")) is not None:
+                self._on_each_copy(average, lambda a, v=variable: blend(a, v))
+        if self.ema_overwrite_frequency:
+            due = tf.equal((self.iterations + 1) % self.ema_overwrite_frequency, 0)
+            tf.cond(due, lambda: self.finalize_variable_values(variables), lambda: None)
+
+
+def _add(total: tf.Variable, gradient: Any) -> None:
+    gradient = tf.cast(gradient, total.dtype)
+    if isinstance(gradient, tf.IndexedSlices):
+        total.scatter_add(gradient)
+    else:
+        total.assign_add(gradient)
+
+
+def _is_half(value: Any) -> bool:
+    return tf.as_dtype(value.dtype) in (tf.float16, tf.bfloat16)
+
+
+def _name(variable: Any) -> str:
+    return marked_name(variable) or getattr(variable, "path", None) or variable.name

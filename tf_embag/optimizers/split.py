@@ -1,0 +1,93 @@
+"""An optimizer for the tables apart from the one for the dense layers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from tf_embag.table import marked_name
+
+Optimizer = keras.optimizers.Optimizer
+_EVERY_TABLE = "/"  # no table can have this name
+
+
+class _ByTable(keras.optimizers.OptimizerMap):
+    """Routes by a variable's mark. Keras's routes by its path, which changes on loading."""
+
+    def __call__(self, variable: Any) -> Optimizer:
+        name, routes = marked_name(variable), self.routes()
+        if name is None:
+            return self.default_optimizer
+        return routes.get(name, routes.get(_EVERY_TABLE, self.default_optimizer))
+
+    def routes(self) -> dict[str, Optimizer]:
+        return {name: self[name] for name in self}
+
+
+@keras.saving.register_keras_serializable(package="tf_embag")
+class Split(keras.optimizers.MultiOptimizer):
+    """Gives the tables, or each table, an optimizer apart from the rest of the model.
+
+    ```python
+    tf_embag.optimizers.Split(tf_embag.optimizers.RowwiseAdagrad(0.1), keras.optimizers.Adam())
+    ```
+
+    Args:
+        tables: One optimizer for every table, or a dict by table name. An `EmbeddingBag`'s table
+            has the layer's name. A name that matches no trainable table is an error.
+        rest: The optimizer for all other variables, and for tables that the dict leaves out.
+        **kwargs: Keras's `name` and `loss_scale_factor`.
+    """
+
+    def __init__(self, tables: Any, rest: Any, **kwargs: Any) -> None:
+        named = tables if isinstance(tables, Mapping) else {_EVERY_TABLE: tables}
+        routes = {name: _optimizer(optimizer) for name, optimizer in named.items()}
+        by_table = _ByTable(_optimizer(rest), routes)
+        # Keras gives every inner optimizer the outer one's factor, even if that is None.
+        factors = {o.loss_scale_factor for o in (*routes.values(), by_table.default_optimizer)}
+        if factors - {None, kwargs.get("loss_scale_factor")}:
+            raise ValueError("The loss is scaled once for all: give loss_scale_factor to Split.")
+        super().__init__(by_table, **kwargs)
+        self._by_table = by_table
+
+    def build(self, var_list: Any) -> None:
+        names = {marked_name(variable) for variable in var_list} - {None}
+        if unknown := set(self._by_table) - names - {_EVERY_TABLE}:
+            raise ValueError(
+                f"Split has optimizers for {sorted(unknown)}, but the trainable tables are "
+                f"{sorted(map(str, names))}. Correct the names."
+            )
+        super().build(var_list)
+
+    def get_config(self) -> dict[str, Any]:
+        # By position, so that an optimizer that serves twice is still one when it is loaded.
+        position = self.optimizers.index
+        return {
+            "name": self.name,
+            "loss_scale_factor": self.loss_scale_factor,
+            "optimizers": [keras.optimizers.serialize(one) for one in self.optimizers],
+            "tables": [[name, position(one)] for name, one in self._by_table.routes().items()],
+            "rest": position(self._by_table.default_optimizer),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Split:
+        config = dict(config)
+        inner = [keras.optimizers.deserialize(c, custom_objects) for c in config.pop("optimizers")]
+        tables = {name: inner[position] for name, position in config.pop("tables")}
+        return cls(tables, inner[config.pop("rest")], **config)
+
+    # Keras saves the inner optimizers too, so their state would otherwise be in the file twice.
+    def save_own_variables(self, store: Any) -> None:
+        store["0"] = self.iterations.numpy()
+
+    def load_own_variables(self, store: Any) -> None:
+        self.iterations.assign(store["0"])
+
+
+def _optimizer(value: Any) -> Optimizer:
+    if not isinstance(value, Optimizer | str):
+        raise TypeError(f"Split takes Keras optimizers or their names; got {value!r}.")
+    return keras.optimizers.get(value)

@@ -1,0 +1,61 @@
+"""What every lookup does between its bags and a backend: modes, `max_norm`'s rewrite, shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+
+from tf_embag import backends, devices
+from tf_embag.backends import Feature, Source
+from tf_embag.backends.source import sources_of
+from tf_embag.renorm import rewrite_rows
+
+
+def pool(
+    features: list[Feature],
+    *,
+    mode: str = "unspecified",
+    training: Collection[Source] = (),
+    dtype: Any = None,
+    device_ordinal: int = -1,
+    strict_divisors: bool = False,
+) -> list[Any]:
+    """Each feature's output, in `dtype` or else its table's type.
+
+    `training` holds the tables that a layer is training, whose rows `max_norm` rewrites.
+    """
+    if device_ordinal != -1:
+        devices.local_device(device_ordinal)  # refused before anything is written
+    features = _without_none_combiner(features)
+    sources = {source: source for source in sources_of(features)}
+    renormed = [s for s in sources if s in training and s.options.max_norm is not None]
+    if mode == "inference":
+        sources = {source: replace(source, frozen=True) for source in sources}
+    elif mode == "backward_pass_only":
+        sources |= {source: replace(source, clip_gradient=False) for source in renormed}
+    elif renormed:
+        features = backends.checked(features, strict_divisors)
+        for source in renormed:
+            rewrite_rows(source, [f for f in features if f.source is source])
+            sources[source] = replace(source, options=replace(source.options, max_norm=None))
+    for original, source in sources.items():
+        if source.options.combiner is None:
+            sources[original] = replace(source, options=replace(source.options, combiner="sum"))
+    features = [Feature(sources[source], bags) for source, bags in features]
+    pooled = backends.pool(features, strict_divisors, zeros=mode == "backward_pass_only")
+    cast = [
+        tf.cast(rows, dtype or f.source.storage) for rows, f in zip(pooled, features, strict=True)
+    ]
+    shaped = [f.bags.shape_bags(rows) for rows, f in zip(cast, features, strict=True)]
+    return devices.place(shaped, device_ordinal)
+
+
+def _without_none_combiner(features: list[Feature]) -> list[Feature]:
+    """A lookup without pooling is a sum over bags of one id."""
+    return [
+        Feature(source, bags.singletons() if source.options.combiner is None else bags)
+        for source, bags in features
+    ]

@@ -1,0 +1,127 @@
+"""Tables packed to 8 or 4 bits a value, in PyTorch's byte layout.
+
+A row holds its codes, then a scale and a minimum, little-endian; a value is code × scale + minimum.
+
+| mode | codes | scale and minimum |
+|---|---|---|
+| `int8` | one a byte | float32 |
+| `int4` | two a byte, the even column in the low half | float16 |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_embag.options import check_choice
+
+PACKED_TYPES = ("int8", "int4")
+_TRAILER_BYTES = {"int8": 8, "int4": 4}
+_VALUES_AT_ONCE = 2**18  # the temporaries stay in cache, and no second float table is made
+
+
+def pack(table: Any, mode: str) -> np.ndarray:
+    """Packs a float `[rows, width]` array into uint8 `[rows, bytes]`.
+
+    The bytes equal those of PyTorch's `embedding_bag_byte_prepack` (`"int8"`) and
+    `embedding_bag_4bit_prepack` (`"int4"`).
+
+    Raises:
+        ValueError: A row holds NaN or infinity, or its scale or minimum would overflow.
+    """
+    table = np.asarray(table)
+    if table.ndim != 2 or not table.shape[1]:
+        raise ValueError(f"The table must be [rows, width]; got the shape {table.shape}.")
+    return pack_rows("table", lambda start, end: table[start:end], table.shape, mode)
+
+
+def unpack(packed: Any, mode: str, width: int | None = None) -> np.ndarray:
+    """The float32 `[rows, width]` values of a packed table. Odd int4 widths need `width`."""
+    packed = np.asarray(packed)
+    width = packed_width(packed, mode, width)
+    values = np.empty((len(packed), width), np.float32)
+    for start, end in _chunks(*values.shape):
+        values[start:end] = dequantize(tf.constant(packed[start:end]), mode, width)
+    return values
+
+
+def row_bytes(mode: str, width: int) -> int:
+    return (width if mode == "int8" else (width + 1) // 2) + _TRAILER_BYTES[mode]
+
+
+def packed_width(packed: np.ndarray, mode: str, width: int | None) -> int:
+    """The width of a packed table, after checking that it is one."""
+    check_choice("mode", mode, PACKED_TYPES)
+    if packed.dtype != np.uint8 or packed.ndim != 2 or packed.shape[1] <= _TRAILER_BYTES[mode]:
+        raise ValueError(
+            f"An {mode} table is uint8 [rows, over {_TRAILER_BYTES[mode]} bytes]; got "
+            f"{packed.dtype} {packed.shape}. To pack floats, use tf_embag.quantization.pack."
+        )
+    if width is None:
+        return (packed.shape[1] - _TRAILER_BYTES[mode]) * (1 if mode == "int8" else 2)
+    if row_bytes(mode, width) != packed.shape[1]:
+        raise ValueError(
+            f"{mode} rows of width {width} have {row_bytes(mode, width)} bytes; these have "
+            f"{packed.shape[1]}. Check the mode and the width."
+        )
+    return width
+
+
+def pack_rows(name: str, read: Callable[[int, int], Any], shape: Any, mode: str) -> np.ndarray:
+    """Packs a table that `read(start, end)` hands over a few rows at a time."""
+    check_choice("mode", mode, PACKED_TYPES)
+    rows, width = shape
+    packed = np.empty((rows, row_bytes(mode, width)), np.uint8)
+    for start, end in _chunks(rows, width):
+        with np.errstate(all="ignore"):  # what is not finite is refused below
+            values = np.asarray(read(start, end)).astype(np.float32, copy=False)
+            codes, trailer = (_pack_int8 if mode == "int8" else _pack_int4)(values)
+        finite = np.isfinite(trailer).all(1)
+        if not finite.all():
+            raise ValueError(
+                f"Row {start + finite.argmin()} of table '{name}' holds NaN or infinity, or values "
+                f"too large for {mode}'s {trailer.dtype.name} scale and minimum. Correct the row; "
+                "nothing was changed."
+            )
+        packed[start:end] = np.hstack([codes, trailer.view(np.uint8)])
+    return packed
+
+
+def dequantize(packed: tf.Tensor, mode: str, width: int) -> tf.Tensor:
+    """uint8 `[n, bytes]` to float32 `[n, width]`, in stock ops."""
+    numbers, trailer = tf.cast(packed, tf.int32), _TRAILER_BYTES[mode]
+    codes = numbers[:, :-trailer]
+    # Put together by shifts, since XLA cannot bitcast between sizes on every device.
+    parts = tf.reshape(numbers[:, -trailer:], [-1, 2, trailer // 2])
+    words = tf.reduce_sum(tf.bitwise.left_shift(parts, tf.range(trailer // 2) * 8), 2)
+    if mode == "int8":
+        floats = tf.bitcast(words, tf.float32)
+    else:
+        floats = tf.cast(tf.bitcast(tf.cast(words, tf.uint16), tf.float16), tf.float32)
+        pairs = tf.stack([tf.bitwise.bitwise_and(codes, 15), tf.bitwise.right_shift(codes, 4)], 2)
+        codes = tf.reshape(pairs, [-1, width + width % 2])[:, :width]
+    return tf.cast(codes, tf.float32) * floats[:, :1] + floats[:, 1:]
+
+
+def _chunks(rows: int, width: int) -> list[tuple[int, int]]:
+    step = max(_VALUES_AT_ONCE // width, 1)
+    return [(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+def _pack_int8(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    low = values.min(1, keepdims=True)
+    span = values.max(1, keepdims=True) - low
+    codes = np.rint((values - low) * (np.float32(255) / (span + np.float32(1e-8))))
+    return codes.astype(np.uint8), np.hstack([span / np.float32(255), low]).astype("<f4")
+
+
+def _pack_int4(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    low = values.min(1, keepdims=True).astype(np.float16)
+    scale = ((values.max(1, keepdims=True) - low) / np.float32(15)).astype(np.float16)
+    scale[scale == 0] = 1
+    codes = np.rint((values - low) * (1 / scale.astype(np.float32))).clip(0, 15).astype(np.uint8)
+    codes = np.pad(codes, [(0, 0), (0, codes.shape[1] % 2)])
+    return codes[:, ::2] | codes[:, 1::2] << 4, np.hstack([scale, low]).astype("<f2")
