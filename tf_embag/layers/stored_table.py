@@ -35,6 +35,10 @@ class StoredTable:
         shape = table.input_dim, table.output_dim
         return Source(table.name, values, table.options, self.packed, *shape, frozen=True)
 
+    def numpy(self) -> np.ndarray:
+        """The whole table, or its packed bytes, in this process's memory."""
+        return self.variable.numpy()
+
     def pack(self, mode: str) -> np.ndarray:
         """The table's packed bytes. Nothing changes yet."""
         values = _internals.unwrap(self.variable)
