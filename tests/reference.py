@@ -139,7 +139,7 @@ def _adagrad(row, gradient, slots, rate, step, initial_accumulator_value=0.1, ep
 def _rowwise(row, gradient, slots, rate, step, initial_accumulator_value=0.1, epsilon=1e-7):
     before = slots.get("accumulator", initial_accumulator_value)
     slots["accumulator"] = before + np.mean(gradient**2)
-    return row - rate * gradient / np.sqrt(slots["accumulator"] + epsilon)
+    return row - rate * gradient / (np.sqrt(slots["accumulator"]) + epsilon)
 
 
 def _adam(row, gradient, slots, rate, step, beta_1=0.9, beta_2=0.999, epsilon=1e-7, amsgrad=False):
