@@ -60,13 +60,16 @@ def reference_char_buckets(words, shortest, longest, buckets):
         (" \t\r\n\u2003?!", []),
     ],
 )
-def test_words_are_split_and_lowered_in_every_script(text, words):
-    assert decoded(Words().tokenize(["", text, "X"])) == [[], words, ["x"]]
+@pytest.mark.parametrize("neighbour", ["x", "é"], ids=["among ASCII", "among others"])
+def test_words_are_split_and_lowered_in_every_script(text, words, neighbour):
+    tokens = Words().tokenize([neighbour, text, neighbour.upper()])
+    assert decoded(tokens) == [[neighbour], words, [neighbour]]
 
 
-def test_every_character_separates_or_not_as_its_category_says():
-    lengths = Words(lowercase=False).tokenize([f"a{c}b" for c in STABLE]).row_lengths().numpy()
-    wrong = [c for c, n in zip(STABLE, lengths, strict=True) if n != 1 + separates(c)]
+@pytest.mark.parametrize("characters", [STABLE[:128], STABLE], ids=["ASCII", "all"])
+def test_every_character_separates_or_not_as_its_category_says(characters):
+    lengths = Words(lowercase=False).tokenize([f"a{c}b" for c in characters]).row_lengths().numpy()
+    wrong = [c for c, n in zip(characters, lengths, strict=True) if n != 1 + separates(c)]
     assert wrong == []
 
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 import tf_embag
 from tf_embag import NO_ID
 from tf_embag.layers import Tokenizer
-from tf_embag.text import Delimited, Words
+from tf_embag.text import Delimited, Words, vocabulary
 
 CORPUS = ["b a c", "A, b!", "a d"]
 ALL_OPTIONS = {"word_ngrams": 2, "char_ngrams": (2, 3), "char_buckets": 7, "oov_buckets": 3}
@@ -92,6 +92,14 @@ def test_a_bad_vocabulary_is_refused_and_changes_nothing(tokens, error, message)
     tokenizer = Tokenizer(tf.constant(["kept"]))
     with pytest.raises(error, match=message):
         tokenizer.set_vocabulary(tokens)
+    assert tokenizer.get_vocabulary() == ["kept"]
+
+
+def test_tokens_with_one_fingerprint_are_refused(monkeypatch):
+    tokenizer = Tokenizer(["kept"])
+    monkeypatch.setattr(vocabulary, "fingerprints", tf.strings.length)
+    with pytest.raises(ValueError, match="b'aa' and b'cc' have the same fingerprint"):
+        tokenizer.set_vocabulary(["aa", "b", "cc"])
     assert tokenizer.get_vocabulary() == ["kept"]
 
 
@@ -301,3 +309,14 @@ def test_ids_feed_a_collection():
     model = keras.Model(texts, bags({"title": Tokenizer(["a", "b"])(texts)}))
     pooled = model(tf.constant(["b", "a"]))["title"]
     np.testing.assert_array_equal(pooled, bags.embeddings["words"].numpy()[::-1])
+
+
+def test_it_runs_in_replicas_and_in_a_distributed_dataset(mirrored):
+    with mirrored.scope():
+        tokenizer = Tokenizer(["a", "b"], output_length=1)
+    texts = tf.data.Dataset.from_tensors(["A", "B"])
+    batch = next(iter(mirrored.experimental_distribute_dataset(texts)))
+    in_replicas = tf.function(lambda batch: mirrored.run(tokenizer, (batch,)))(batch)
+    in_dataset = next(iter(mirrored.experimental_distribute_dataset(texts.map(tokenizer))))
+    for ids in (in_replicas, in_dataset):
+        assert mirrored.gather(ids, axis=0).numpy().tolist() == [[0], [1]]

@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from tf_embag.limits import NO_ID
 from tf_embag.text import counting, ngrams, ragged, splitter_saving, splitters
-from tf_embag.text.arguments import as_strings, whole_number
-from tf_embag.text.vocabulary import UNKNOWN, Vocabulary
+from tf_embag.text.arguments import as_strings, flat_strings, whole_number
+from tf_embag.text.vocabulary import UNKNOWN, Vocabulary, fingerprints
 
 # Covers the config's keys, the order of the ids and both hashes.
 FORMAT_VERSION = 1
@@ -194,11 +194,13 @@ class Tokenizer(keras.layers.Layer):
 
     def call(self, texts: tf.Tensor | tf.RaggedTensor) -> tf.Tensor | tf.RaggedTensor:
         _check_rank(texts.shape)
-        if isinstance(texts, tf.RaggedTensor):
-            return texts.with_values(self._ids(texts.values))
+        # Strings live on the CPU, and the integer ops between them would each hop to a GPU.
+        with tf.device("CPU:0"):
+            ids = self._ids(texts if texts.shape.rank == 1 else flat_strings(texts))
         if texts.shape.rank == 1:
-            return self._ids(texts)
-        ids = self._ids(tf.reshape(texts, [-1]))
+            return ids
+        if isinstance(texts, tf.RaggedTensor):
+            return texts.with_values(ids)
         batch, columns = keras.ops.shape(texts)
         if self._output_length is not None:
             return tf.reshape(ids, [batch, columns, self._output_length])
@@ -279,24 +281,26 @@ class Tokenizer(keras.layers.Layer):
     def _known_tokens(self) -> tf.Tensor:
         """Returns the vocabulary's length when the graph runs, and checks that it is usable."""
         known = self._vocabulary.size()
-        checks = [
-            _require(
-                ~self._vocabulary.is_retired(),
-                f"This code was traced before `set_tokenizer` changed the splitter of {self.name}. "
-                "Make the `tf.function` or dataset again, or `compile` the model again.",
-            )
-        ]
+        problem = (
+            "this code was traced before `set_tokenizer` changed the splitter: make the "
+            "`tf.function` or dataset again, or `compile` the model again."
+        )
         if not self._buckets():
-            message = f"{self.name} has no vocabulary: call `adapt` or `set_vocabulary` first."
-            checks.append(_require(known > 0, message))
-        with tf.control_dependencies(checks):
+            problem = f"there is no vocabulary: call `adapt` or `set_vocabulary`. Or {problem}"
+        # `tf.debugging.Assert` wraps this op in a conditional, which costs more than the check.
+        check = tf.raw_ops.Assert(
+            condition=tf.greater_equal(known, 0 if self._buckets() else 1),
+            data=[f"In {self.name}, {problem}"],
+        )
+        with tf.control_dependencies([check]):
             return tf.identity(known)
 
     def _token_ids(self, tokens: tf.RaggedTensor, known: tf.Tensor) -> tf.RaggedTensor:
-        ids = self._vocabulary.lookup(tokens.values)
+        keys = fingerprints(tokens.values)
+        ids = self._vocabulary.lookup(keys)
         if self._oov_buckets:
-            buckets = tf.strings.to_hash_bucket_fast(tokens.values, self._oov_buckets)
-            return tokens.with_values(tf.where(ids == UNKNOWN, known + buckets, ids))
+            buckets = known if self._oov_buckets == 1 else known + keys % self._oov_buckets
+            return tokens.with_values(tf.where(ids == UNKNOWN, buckets, ids))
         return ragged.keep(tokens.with_values(ids), ids != UNKNOWN)
 
     def _with_start_or_end(self, ids: tf.RaggedTensor, start_id: tf.Tensor) -> tf.RaggedTensor:
@@ -304,11 +308,6 @@ class Tokenizer(keras.layers.Layer):
             ids = ids[:, : self._output_length - 1]
         starts = tf.fill([ids.nrows(), 1], start_id)
         return tf.concat([starts, ids] if self._role == "decoder" else [ids, starts + 1], axis=1)
-
-
-def _require(condition: tf.Tensor, message: str) -> tf.Operation | None:
-    # `tf.debugging.Assert` wraps the op in a conditional, which costs more than the check.
-    return tf.raw_ops.Assert(condition=condition, data=[message])
 
 
 def _checked_lengths(lengths: Any) -> tuple[int, int]:

@@ -36,3 +36,8 @@ def as_strings(texts: Any) -> tf.Tensor | tf.RaggedTensor:
             "Texts must be strings, in rows of one length or in a `tf.RaggedTensor`. Replace "
             f'missing values (None, NaN) with "". Converting them failed: {str(error)[:200]}'
         ) from error
+
+
+def flat_strings(texts: tf.Tensor | tf.RaggedTensor) -> tf.Tensor:
+    """Returns the texts, in order, with one axis."""
+    return tf.reshape(texts.flat_values if isinstance(texts, tf.RaggedTensor) else texts, [-1])

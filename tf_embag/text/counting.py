@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_embag.text.arguments import as_strings
+from tf_embag.text.arguments import as_strings, flat_strings
 
 # Large enough that a graph call's fixed cost, about 0.2 ms, does not count.
 _BATCH_SIZE = 4096
@@ -34,7 +34,7 @@ def frequent_tokens(
     totals: dict[bytes, int] = collections.defaultdict(int)
     done = 0
     for done, batch in enumerate(batches, 1):
-        tokens, counts = count(_flat(batch))
+        tokens, counts = count(flat_strings(as_strings(batch)))
         for token, times in zip(tokens.numpy(), counts.numpy().tolist(), strict=True):
             totals[token] += times
         progress.update(done, finalize=False)
@@ -88,8 +88,3 @@ def _dataset_batches(data: tf.data.Dataset) -> tuple[tf.data.Dataset, int | None
 def _chunks(texts: Iterator[Any]) -> Iterator[list[Any]]:
     while chunk := list(itertools.islice(texts, _BATCH_SIZE)):
         yield chunk
-
-
-def _flat(texts: Any) -> tf.Tensor:
-    texts = as_strings(texts)
-    return tf.reshape(texts.flat_values if isinstance(texts, tf.RaggedTensor) else texts, [-1])

@@ -14,7 +14,7 @@ from tf_embag.text.arguments import as_strings
 _ASCII_SEPARATORS = "".join(map(chr, range(33))) + "\x7f" + string.punctuation
 # \p{Zs} is spelled out without the plain space, which needs no replacing and would be most matches.
 _SEPARATOR = (
-    r"[\p{P}\p{Cc}\p{Sm}\p{Sc}\p{Zl}\p{Zp}"
+    r"[\p{P}\p{Cc}\p{Sm}\p{Sc}\p{Zl}\p{Zp}^`"
     r"\x{a0}\x{1680}\x{2000}-\x{200b}\x{202f}\x{205f}\x{3000}\x{feff}\x{b4}]"
 )
 
@@ -42,18 +42,31 @@ class Words:
     def tokenize(self, texts: Any) -> tf.RaggedTensor:
         """Splits strings `[batch]` into tokens `[batch, None]`."""
         texts = _as_batch(texts)
-        # Unicode rules cost several times what ASCII's do, so only texts that need them get them.
-        places = tf.where(~tf.strings.regex_full_match(texts, r"[\x00-\x7f]*"))
-        others = tf.strings.regex_replace(tf.gather_nd(texts, places), _SEPARATOR, " ")
+        is_ascii = tf.strings.regex_full_match(texts, r"[\x00-\x7f]*")
+        others = tf.where(tf.logical_not(is_ascii))
         if self.lowercase:
+            # For every text: Unicode lower-casing follows the locale, and in Turkish I is not i.
             texts = tf.strings.lower(texts)
-            # This op stops at a NUL, so it has to follow the replacement.
-            others = tf.strings.lower(others, encoding="utf-8")
-        texts = tf.tensor_scatter_nd_update(texts, places, others)
-        indices, words, _ = tf.raw_ops.StringSplit(input=texts, delimiter=_ASCII_SEPARATORS)
-        rows = tf.range(tf.size(texts, tf.int64) + 1)
-        splits = tf.searchsorted(indices[:, 0], rows, out_type=tf.int64)
-        return tf.RaggedTensor.from_row_splits(words, splits, validate=False)
+
+        # Both ways give the same words. Unicode's rules take twice as long as ASCII's, and keeping
+        # them to the texts that need them pays as long as those are the fewer.
+        def split_all_as_unicode() -> tuple[tf.Tensor, tf.Tensor]:
+            return _split_at(self._with_spaces_between_words(texts), " ")
+
+        def split_most_as_ascii() -> tuple[tf.Tensor, tf.Tensor]:
+            spaced = self._with_spaces_between_words(tf.gather_nd(texts, others))
+            return _split_at(tf.tensor_scatter_nd_update(texts, others, spaced), _ASCII_SEPARATORS)
+
+        count = tf.size(texts, tf.int64)
+        rows, words = tf.cond(
+            2 * tf.size(others, tf.int64) > count, split_all_as_unicode, split_most_as_ascii
+        )
+        return ragged.from_rows(words, rows, count)
+
+    def _with_spaces_between_words(self, texts: tf.Tensor) -> tf.Tensor:
+        spaced = tf.strings.regex_replace(texts, _SEPARATOR, " ")
+        # Lower-casing stops at a NUL, so it has to follow the replacement.
+        return tf.strings.lower(spaced, encoding="utf-8") if self.lowercase else spaced
 
     def get_config(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -136,6 +149,12 @@ def check_splitter(splitter: Any) -> None:
             "A splitter gets a string tensor of shape [batch], and must split it with TensorFlow "
             f"ops, as `tf.strings.split` does. Tracing {splitter!r} failed: {error}"
         ) from error
+
+
+def _split_at(texts: tf.Tensor, separators: str) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns each piece's row, and the pieces. Any one of the ASCII `separators` ends a piece."""
+    indices, pieces, _ = tf.raw_ops.StringSplit(input=texts, delimiter=separators)
+    return indices[:, 0], pieces
 
 
 def _as_batch(texts: Any) -> tf.Tensor:

@@ -1,4 +1,4 @@
-"""A list of tokens, held in a TensorFlow table that traced code reads when it runs."""
+"""A list of tokens, held in TensorFlow tables that traced code reads when it runs."""
 
 import os
 import pathlib
@@ -9,37 +9,49 @@ import numpy as np
 import tensorflow as tf
 
 UNKNOWN = -1
-# The only key of a retired table. No text has it, as 0xff never occurs in UTF-8.
-_RETIRED = b"\xfftf_embag: retired"
+# The key under which the table of ids holds the number of tokens. No fingerprint is negative.
+_SIZE_KEY = -1
+
+
+def fingerprints(tokens: tf.Tensor) -> tf.Tensor:
+    """Returns 63 bits of each token's FarmHash, which TensorFlow promises never to change."""
+    return tf.strings.to_hash_bucket_fast(tokens, 2**63 - 1)
 
 
 class Vocabulary(tf.Module):
     """Maps tokens to their positions.
 
-    The table is the only state, and changes in place. So functions and datasets that were traced
-    earlier follow a change, and checkpoints and SavedModels hold the tokens with no asset file.
-    Tokens are `str` in Python; bytes that are not UTF-8 appear as surrogate escapes.
+    Two tables are the only state, and they change in place. So functions and datasets that were
+    traced earlier follow a change, and checkpoints and SavedModels need no asset file. Ids are
+    found by fingerprint, as a mutable table is three times as fast with integer keys as with
+    strings. Tokens are `str` in Python, where bytes that are not UTF-8 are surrogate escapes.
     """
 
     def __init__(self) -> None:
         super().__init__(name="vocabulary")
         with tf.init_scope(), tf.device("CPU:0"):
-            # Checkpoints hold this attribute's name.
-            self.table = tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, UNKNOWN)
+            # Checkpoints hold these attributes' names.
+            self.id_of = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, UNKNOWN)
+            self.token_of = tf.lookup.experimental.MutableHashTable(tf.int64, tf.string, "")
+        self.assign([])
 
     def assign(self, tokens: Iterable[str | bytes] | str | os.PathLike[str]) -> None:
         """Replaces the tokens with those of a list, or of a file that has one on each line."""
         if isinstance(tokens, str | os.PathLike):
-            keys = _unique_keys(_read_lines(tokens), f"{os.fspath(tokens)}, lines", first=1)
+            encoded = _distinct(_read_lines(tokens), f"{os.fspath(tokens)}, lines", first=1)
         else:
-            keys = _unique_keys(_ordered(tokens), "positions", first=0)
-        self._replace(keys)
+            encoded = _distinct(_ordered(tokens), "positions", first=0)
+        with tf.init_scope():
+            strings = tf.constant(encoded, tf.string)
+            keys = fingerprints(strings).numpy()
+            _check_no_collision(keys, encoded)
+            _replace(self.id_of, np.append(keys, _SIZE_KEY), np.arange(len(keys) + 1))
+            _replace(self.token_of, np.arange(len(keys)), strings)
 
     def tokens(self) -> list[str]:
         with tf.init_scope():
-            keys, ids = self.table.export()
-        ordered = keys.numpy()[np.argsort(ids.numpy())]
-        return [key.decode("utf-8", "surrogateescape") for key in ordered]
+            encoded = self.token_of.lookup(tf.range(self.count(), dtype=tf.int64)).numpy()
+        return [token.decode("utf-8", "surrogateescape") for token in encoded]
 
     def count(self) -> int:
         """Returns the number of tokens now, even while tracing."""
@@ -47,29 +59,36 @@ class Vocabulary(tf.Module):
             return int(self.size())
 
     def size(self) -> tf.Tensor:
-        """Returns the number of tokens when the graph runs."""
-        return self.table.size()
+        """Returns the number of tokens when the graph runs, or `UNKNOWN` after `retire`."""
+        return self.lookup(tf.constant(_SIZE_KEY, tf.int64))
 
-    def lookup(self, tokens: tf.Tensor) -> tf.Tensor:
-        """Returns the tokens' ids, or `UNKNOWN`."""
-        # The op loses the static shape in a graph.
-        return tf.ensure_shape(self.table.lookup(tokens), tokens.shape)
+    def lookup(self, keys: tf.Tensor) -> tf.Tensor:
+        """Returns the ids of the tokens with these fingerprints, or `UNKNOWN`."""
+        ids = self.id_of.lookup(keys)
+        ids.set_shape(keys.shape)  # The op loses it in a graph.
+        return ids
 
     def retire(self) -> None:
-        """Marks the table, so that code which still holds it can tell that it is out of date."""
-        self._replace([_RETIRED])
-
-    def is_retired(self) -> tf.Tensor:
-        return self.lookup(tf.constant(_RETIRED)) != UNKNOWN
-
-    def _replace(self, keys: list[bytes]) -> None:
+        """Empties the tables, so that code which still holds them can tell that it is stale."""
         with tf.init_scope():
-            # One op clears and fills the table under its lock: no reader sees it half full.
-            tf.raw_ops.LookupTableImportV2(
-                table_handle=self.table.resource_handle,
-                keys=tf.constant(keys, tf.string),
-                values=np.arange(len(keys), dtype=np.int64),
-            )
+            _replace(self.id_of, [], [])
+            _replace(self.token_of, [], [])
+
+
+def _replace(table: tf.lookup.experimental.MutableHashTable, keys: Any, values: Any) -> None:
+    # One op clears and fills the table under its lock, so no reader sees it half full.
+    tf.raw_ops.LookupTableImportV2(
+        table_handle=table.resource_handle,
+        keys=tf.convert_to_tensor(keys, table.key_dtype),
+        values=tf.convert_to_tensor(values, table.value_dtype),
+    )
+
+
+def _check_no_collision(keys: np.ndarray, tokens: list[bytes]) -> None:
+    order = np.argsort(keys)
+    for place in np.flatnonzero(np.diff(keys[order]) == 0):
+        first, second = (tokens[index] for index in order[place : place + 2])
+        raise ValueError(f"{first!r} and {second!r} have the same fingerprint: remove one of them.")
 
 
 def _read_lines(path: str | os.PathLike[str]) -> list[str]:
@@ -91,7 +110,7 @@ def _ordered(tokens: Any) -> Iterable[Any]:
     return tokens.numpy() if isinstance(tokens, tf.Tensor) else tokens
 
 
-def _unique_keys(tokens: Iterable[Any], places: str, first: int) -> list[bytes]:
+def _distinct(tokens: Iterable[Any], places: str, first: int) -> list[bytes]:
     seen: dict[bytes, int] = {}
     for place, token in enumerate(tokens, first):
         if not isinstance(token, str | bytes):
