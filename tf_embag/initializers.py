@@ -40,6 +40,16 @@ class _Options:
     device: str = "/device:CPU:0"
 
 
+class _SeedTensor(keras.random.SeedGenerator):
+    """Hands a tensor to Keras, which takes only an integer or a generator for a seed."""
+
+    def __init__(self, seed: tf.Tensor) -> None:
+        self._tensor = seed  # The base class would make a variable.
+
+    def next(self, ordered: bool = True) -> tf.Tensor:
+        return self._tensor
+
+
 @keras.saving.register_keras_serializable(package="tf_embag")
 class TensorBuilder(_keras.Initializer):
     """An immutable, hashable recipe for a variable, which is also a Keras initializer.
@@ -156,17 +166,18 @@ class TensorBuilder(_keras.Initializer):
             )
         kind = _checked_kind(self._options.kind if dtype is None else dtype)
         initializer = self._seeded_initializer()
+        if not isinstance(initializer, _INDEPENDENT):
+            return self._draw_other(initializer, wanted, kind)
         if math.prod(wanted) < _LARGE or not _is_built_in(initializer):
-            return self._draw(initializer, wanted, kind)
-        # In a graph, scaling and shifting reuse the buffer; eager ops would each make a copy.
-        return tf.function(lambda: self._draw(initializer, wanted, kind), autograph=False)()
+            return self._draw_independent(initializer, wanted, kind)
+        return self._draw_in_place(copy.copy(initializer), wanted, kind)
 
     def get_config(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
             "initializer": _keras.serialize(self._initializer),
             "shape": list(self._shape),
-            **dataclasses.asdict(self._options),
+            "options": dataclasses.asdict(self._options),
         }
 
     @classmethod
@@ -178,7 +189,7 @@ class TensorBuilder(_keras.Initializer):
             )
         builder = cls(_keras.deserialize(config["initializer"]), config["shape"])
         for field in dataclasses.fields(_Options):
-            builder = getattr(builder, field.name)(config[field.name])
+            builder = getattr(builder, field.name)(config["options"][field.name])
         return builder
 
     def __eq__(self, other: object) -> bool:
@@ -224,9 +235,10 @@ class TensorBuilder(_keras.Initializer):
         initializer.seed = seed
         return initializer
 
-    def _draw(self, initializer: Any, shape: tuple[int, ...], kind: tf.DType) -> tf.Tensor:
-        if isinstance(initializer, _INDEPENDENT):
-            return self._draw_independent(initializer, shape, kind)
+    def _draw_other(self, initializer: Any, shape: tuple[int, ...], kind: tf.DType) -> tf.Tensor:
+        if type(initializer) is _keras.Constant:
+            # Keras multiplies a whole tensor of ones by the value.
+            return tf.broadcast_to(initializer((), dtype=kind.name), shape)
         if kind.is_complex and isinstance(initializer, _keras.Orthogonal):
             values = _unitary(initializer, shape, kind)
         elif kind.size == 2 and isinstance(initializer, _keras.Orthogonal):
@@ -236,6 +248,21 @@ class TensorBuilder(_keras.Initializer):
         if self._options.gain == 1 or isinstance(initializer, _CONSTANT):
             return values
         return values * self._options.gain
+
+    def _draw_in_place(self, initializer: Any, shape: tuple[int, ...], kind: tf.DType) -> tf.Tensor:
+        """Draws in a graph, where scaling and shifting reuse a buffer that eager ops would copy."""
+
+        # The seed is an argument, or the graph would be folded into a constant: a second copy.
+        @tf.function(autograph=False)
+        def draw(seed: tf.Tensor) -> tf.Tensor:
+            initializer.seed = _SeedTensor(seed)
+            return self._draw_independent(initializer, shape, kind)
+
+        seed = initializer.seed
+        is_generator = isinstance(seed, keras.random.SeedGenerator)
+        seed = seed.next() if is_generator else tf.constant([seed, 0], tf.int64)
+        # A concrete function, as a new `tf.function` for each table would warn of retracing.
+        return draw.get_concrete_function(seed)(seed)
 
     def _draw_independent(
         self, initializer: Any, shape: tuple[int, ...], kind: tf.DType

@@ -80,6 +80,13 @@ def test_a_large_table_has_the_stated_variance():
     assert variance(builder.build()) == near(4 * 2 / 64)
 
 
+@pytest.mark.parametrize("seed", [lambda: 5, lambda: keras.random.SeedGenerator(5)])
+def test_a_large_table_has_the_values_that_keras_gives(seed):
+    shape = (2**14, 64)
+    values = TensorBuilder(initializers.GlorotUniform(seed()), shape).build()
+    np.testing.assert_allclose(values, initializers.GlorotUniform(seed())(shape), atol=1e-8)
+
+
 def test_complex_parts_share_the_variance_and_are_independent():
     values = TensorBuilder(initializers.RandomNormal(5, 2), SHAPE).kind("complex64").build().numpy()
     assert values.mean() == pytest.approx(5, abs=0.05)
@@ -97,7 +104,8 @@ def test_a_complex_orthogonal_matrix_is_unitary(shape):
 def test_gain_keeps_the_mean():
     values = TensorBuilder(initializers.RandomUniform(1, 3), SHAPE).gain(0.5).build().numpy()
     assert (values.min(), values.max()) == pytest.approx((1.5, 2.5), abs=1e-3)
-    np.testing.assert_array_equal(TensorBuilder("ones", (2,)).gain(3).build(), [1, 1])
+    for constant in ["ones", initializers.Constant(1)]:
+        np.testing.assert_array_equal(TensorBuilder(constant, (2,)).gain(3).build(), [1, 1])
     np.testing.assert_array_equal(TensorBuilder("identity", (2, 2)).gain(3).build(), 3 * np.eye(2))
 
 
@@ -109,8 +117,12 @@ def test_small_shapes_build(family, shape):
 
 
 def test_a_function_serves_as_the_initializer():
-    builder = TensorBuilder(lambda shape, dtype: np.arange(shape[0], dtype=dtype), (3,))
-    np.testing.assert_array_equal(builder.gain(2).build(), [0, 2, 4])
+    def row_numbers(shape, dtype):
+        return np.indices(shape, dtype)[0]
+
+    builder = TensorBuilder(row_numbers, (3, 1)).gain(2)
+    bag = tf_embag.layers.EmbeddingBag(3, 1, embeddings_initializer=builder)
+    np.testing.assert_array_equal(bag.embeddings.numpy(), [[0], [2], [4]])
     with pytest.raises(ValueError, match="seed it yourself"):
         builder.seed(1)
 
@@ -245,8 +257,8 @@ for initializer, kind, size in [
     with open("/proc/self/clear_refs", "w") as peak:
         peak.write("5")
     before = kilobytes("VmRSS")
-    TensorBuilder(initializer, (2**22 // size, 64)).kind(kind).gain(2).fan_in(64).build()
-    print((kilobytes("VmHWM") - before) / 2**18)
+    TensorBuilder(initializer, (2**20 // size, 64)).kind(kind).gain(2).fan_in(64).build()
+    print((kilobytes("VmHWM") - before) / 2**16)
 """
 
 
