@@ -4,11 +4,15 @@ pytest puts this folder on `sys.path`, so any test can import `reference`.
 """
 
 import os
+import random
 
 import hypothesis
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
+
+import tf_embag
 
 PORTABLE_ONLY = os.environ.get("TF_EMBAG_TEST_PORTABLE_ONLY") == "1"
 
@@ -16,6 +20,8 @@ PORTABLE_ONLY = os.environ.get("TF_EMBAG_TEST_PORTABLE_ONLY") == "1"
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
+
+keras.utils.set_random_seed(0)
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -46,8 +52,6 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=[pytest.param("native", marks=pytest.mark.native), "portable"])
 def backend(request):
     """Runs the test once on each backend, and gives the backend's name."""
-    import tf_embag
-
     with tf_embag.backend(request.param):
         yield request.param
 
@@ -60,4 +64,7 @@ def mirrored():
 
 @pytest.fixture(autouse=True)
 def seeded():
-    keras.utils.set_random_seed(0)
+    # Keras's initializers draw their seeds from `random`. Seeding TensorFlow for each test would
+    # empty its cache of kernels, and make eager tests several times slower.
+    random.seed(0)
+    np.random.seed(0)
