@@ -1,0 +1,136 @@
+"""Lookups beside a training thread, and what a step costs in memory."""
+
+import concurrent.futures
+import pathlib
+import re
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from batches import assert_equal, bag_layer, random_batch
+from training import in_graph, row_optimizer, training_step
+
+import tf_embag
+from tf_embag import optimizers
+from tf_embag.layers import EmbeddingBag
+
+MEGABYTE = 2**20
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self")
+
+
+def test_lookups_from_other_threads_during_training_see_whole_rows(backend):
+    layer, steps = bag_layer(np.zeros([500, 64], np.float32)), 150
+    arguments, upstream = {"ids": tf.range(500)}, -tf.ones([500, 64])
+    step = in_graph(training_step(layer, optimizers.SGD(1.0)))
+    lookup = in_graph(lambda: layer(**arguments)).get_concrete_function()
+    step(arguments, upstream)
+
+    def watch():
+        seen = np.zeros([500, 64])
+        while not training.done():
+            now = lookup().numpy()
+            assert np.all((now == now[:, :1]) & (now >= seen) & (now <= steps) & (now % 1 == 0))
+            seen = now
+
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        training = threads.submit(lambda: [step(arguments, upstream) for _ in range(steps - 1)])
+        for result in [threads.submit(watch), threads.submit(watch), training]:
+            result.result()
+    assert_equal(layer.embeddings, np.full([500, 64], steps))
+
+
+def memory(field):
+    status = pathlib.Path("/proc/self/status").read_text()
+    return int(re.search(rf"{field}:\s*(\d+) kB", status)[1]) * 1024
+
+
+def extra_memory(action):
+    """How far the process's resident memory rises, at its highest, during `action`."""
+    pathlib.Path("/proc/self/clear_refs").write_text("5")
+    before = memory("VmRSS")
+    action()
+    return memory("VmHWM") - before
+
+
+def step_on(layer, batch, rule="adagrad"):
+    step = in_graph(training_step(layer, row_optimizer(rule)))
+    given = batch.arguments(), tf.ones([batch.bags, layer.embeddings.shape[1]])
+    step.get_concrete_function(*given)
+    return lambda: step(*given)
+
+
+@pytest.mark.slow
+@needs_linux
+@pytest.mark.parametrize("options", [{}, {"max_norm": 1.0}], ids=str)
+def test_a_step_never_copies_a_large_table(backend, options):
+    layer = EmbeddingBag(2**21, 64, embeddings_initializer="ones", **options)
+    batch = random_batch(rows=2**21, lengths=[10] * 100)
+    step = step_on(layer, batch)
+    step()
+    # After a stock sparse op, TensorFlow copies the variable for every plain read.
+    tf.gather(layer.embeddings.value, [0])
+    assert extra_memory(lambda: (step(), layer(**batch.arguments()))) < 32 * MEGABYTE
+
+
+@pytest.mark.slow
+@pytest.mark.native
+@needs_linux
+@pytest.mark.parametrize(
+    "options", [{"combiner": "mean"}, {"combiner": "max"}, {"max_norm": 0.1}], ids=str
+)
+def test_a_step_makes_nothing_as_large_as_ids_times_width(options):
+    batch = random_batch(rows=1_000, lengths=[1_000] * 1_000, weights="float32")
+    with tf_embag.backend("native"):
+        layer, given = EmbeddingBag(1_000, 256, **options), batch.arguments()
+        step = step_on(layer, batch)
+
+        def all_gradients():
+            with tf.GradientTape() as tape:
+                tape.watch(given["weights"].values)
+                output = layer(**given)
+            tape.gradient(output, [layer.embeddings, given["weights"].values])
+
+        # The rows of all ids would take 1,000 MB.
+        assert extra_memory(lambda: (step(), all_gradients())) < 128 * MEGABYTE
+
+
+@pytest.mark.slow
+@needs_linux
+def test_one_long_bag_among_many_short_ones_takes_little_memory(backend):
+    batch = random_batch(lengths=[1] * 20_000 + [20_000], weights="float32")
+    assert extra_memory(step_on(EmbeddingBag(11, 4, combiner="max"), batch)) < 64 * MEGABYTE
+
+
+@pytest.mark.slow
+@needs_linux
+def test_memory_is_flat_over_ten_thousand_steps(backend):
+    layer = EmbeddingBag(5_000, 16)
+    step = in_graph(training_step(layer, row_optimizer("adam")))
+    batches = [random_batch(rows=5_000, lengths=[n] * 32, seed=n).arguments() for n in range(50)]
+    upstream = tf.ones([32, 16])
+
+    def take(steps):
+        for number in range(steps):
+            step(batches[number % 50], upstream)
+
+    take(500)
+    assert extra_memory(lambda: take(10_000)) < 4 * MEGABYTE
+
+
+@pytest.mark.slow
+def test_a_table_of_over_two_billion_elements_trains_with_int32_ids(backend):
+    rows, width = 2**23 + 2, 256
+    table = tf.Variable(tf.zeros([rows, width], tf.float16))
+    ids, optimizer = tf.constant([[rows - 1, 1], [rows - 1, rows - 2]]), optimizers.SGD(1.0)
+    optimizer.build([table])
+
+    def step():
+        with tf.GradientTape() as tape:
+            output = tf_embag.embedding_bag(table, ids, combiner="sum")
+        optimizer.apply([tape.gradient(output, table)])
+
+    step()
+    in_graph(step)()
+    output = tf_embag.embedding_bag(table, tf.constant([0, 1, 2, rows - 3, rows - 2, rows - 1]))
+    assert_equal(output, np.outer([0, -2, 0, 0, -2, -4], np.ones(width)))
