@@ -82,7 +82,7 @@ class TensorBuilder(_keras.Initializer):
             )
         # A copy, so that a later change to the caller's object does not change this value.
         own = copy.copy(resolved) if _has_config(resolved) else resolved
-        vars(self).update(_initializer=own, _shape=_checked_shape(shape), _options=_Options())
+        self.__dict__.update(_initializer=own, _shape=_checked_shape(shape), _options=_Options())
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -214,7 +214,7 @@ class TensorBuilder(_keras.Initializer):
 
     def _with(self, **changes: Any) -> "TensorBuilder":
         builder = copy.copy(self)
-        vars(builder)["_options"] = dataclasses.replace(self._options, **changes)
+        builder.__dict__["_options"] = dataclasses.replace(self._options, **changes)
         return builder
 
     def _key(self) -> Hashable:

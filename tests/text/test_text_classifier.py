@@ -1,0 +1,101 @@
+import json
+import pathlib
+import runpy
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+
+pytest.importorskip("pandas")
+example = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "examples/text_classifier.py"))
+
+CSV = 'text,label\n"Café, ""now""",007\nNA,None\n"two\nlines",007\n'
+ROWS = [['Café, "now"', "NA", "two\nlines"], ["007", "None", "007"]]
+TOPICS = {"pets": ["cat", "dog", "кот"], "food": ["rice", "soup", "хлеб"], "sky": ["sun", "月"]}
+
+
+def write(path, content):
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return str(path)
+
+
+def corpus(path, rows, seed):
+    random = np.random.default_rng(seed)
+    labels = random.choice(list(TOPICS), rows)
+    lines = [f"The {random.choice(TOPICS[label])} is here,{label}\n" for label in labels]
+    return write(path, "text,label\n" + "".join(lines))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CSV,
+        "\ufeff" + CSV.replace("7\n", "7\r\n"),
+        'text;label\n"Café, ""now""";007\nNA;None\n"two\nlines";007',
+        'text\tlabel\n"Café, ""now"""\t007\nNA\tNone\n"two\nlines"\t007',
+        CSV.replace(",label", ", label ").replace(",None\n", ", None\n\n,\n"),
+    ],
+)
+def test_files_as_people_save_them_read_the_same(content, tmp_path):
+    assert example["read"](write(tmp_path / "a.csv", content)).tolist() == ROWS
+
+
+def test_flags_name_the_columns_and_texts_may_be_long(tmp_path):
+    long = "word " * 50_000 + "end"
+    path = write(tmp_path / "a.csv", f"topic,body,id\nx,{long},1\n")
+    assert example["read"](path, "id", "body").tolist() == [["1"], [long]]
+    assert example["read"](path, label="topic").tolist() == [[long], ["x"]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "first line names the columns"),
+        (CSV.encode("latin-1"), "expected UTF-8"),
+        ("text,label\na, b,x\n", "line 2, saw 3"),
+        ("My report,\n" + CSV, "line 1 must name"),
+        ("sep=,\n" + CSV, "line 1 must name"),
+        ("text,label\na,x\nb,\n", "row 3: the label is missing"),
+        ("a,x\nb,y\nc,x\n", "line 1 is not the header"),
+        ("text,label\n", "no rows"),
+        ("label,text\nx,a\nx,b\n", "too few texts for 2 labels"),
+        ("text,label\na,x\nb,y\n", "none of its labels"),
+    ],
+)
+def test_a_bad_file_gets_a_message_that_names_the_cause(content, message, tmp_path):
+    with pytest.raises(SystemExit, match=message):
+        example["main"]([write(tmp_path / "a.csv", content), write(tmp_path / "b.csv", CSV)])
+
+
+LOAD_SCRIPT = """
+import sys, keras, tensorflow as tf, tf_embag
+path, texts = sys.argv[1], tf.constant(["The кот is here", "SOUP!", "月", ""])
+is_keras = path.endswith(".keras")
+model = keras.saving.load_model(path) if is_keras else tf.saved_model.load(path)
+print((model if is_keras else model.serve)(texts).numpy().tolist())
+"""
+
+
+def test_it_learns_and_prints_the_accuracy_last(tmp_path, capsys):
+    test = corpus(tmp_path / "test.csv", 19, seed=1)
+    write(tmp_path / "test.csv", pathlib.Path(test).read_bytes() + b"The cat,never seen\n")
+    example["main"]([corpus(tmp_path / "train.csv", 128, seed=0), test])
+    assert float(capsys.readouterr().out.split()[-1]) == 19 / 20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["model.keras", "model"])
+def test_the_saved_model_predicts_the_same_in_a_new_process(name, tmp_path):
+    train, path = corpus(tmp_path / "train.csv", 128, seed=0), tmp_path / "new" / name
+    example["main"]([train, train, "--save", str(path)])
+    logits = json.loads(subprocess.check_output([sys.executable, "-c", LOAD_SCRIPT, path]))
+    classes = json.loads(pathlib.Path(f"{path}.labels.json").read_text())
+    assert [classes[np.argmax(row)] for row in logits[:3]] == ["pets", "food", "sky"]
+
+    keras.utils.set_random_seed(0)
+    texts, labels = example["read"](train)
+    model = example["train"](texts, np.unique(labels, return_inverse=True)[1])
+    expected = model.predict(np.array(["The кот is here", "SOUP!", "月", ""], object), verbose=0)
+    np.testing.assert_allclose(logits, expected, rtol=1e-5, atol=1e-6)
