@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import global_state
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.saving.serialization_lib import in_safe_mode
 from keras.src.utils.naming import auto_name
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.python.distribute import tpu_util
 from tensorflow.python.distribute.sharded_variable import ShardedVariable
 from tensorflow.python.framework import auto_control_deps_utils, ops
 from tensorflow.python.ops import resource_variable_ops
 
-__all__ = ["ShardedVariable", "auto_name", "in_safe_mode"]
+__all__ = ["ShardedVariable", "auto_name", "in_safe_mode", "in_symbolic_scope"]
 
 colocate_with = ops.colocate_with
 register_read_only_op = auto_control_deps_utils.register_read_only_resource_op
@@ -51,6 +56,63 @@ def replace_weight(layer: keras.Layer, old: keras.Variable, add: Callable[[], An
         layer._tracker.lock()
     layer._untrack_variable(old)
     return new
+
+
+@contextlib.contextmanager
+def outside_stateless_scope() -> Iterator[None]:
+    """Makes weights at once, where Keras's symbolic build would put them off."""
+    scope = global_state.get_global_attribute("stateless_scope")
+    global_state.set_global_attribute("stateless_scope", None)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute("stateless_scope", scope)
+
+
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
+    """The layer and all that it holds, each once, in a stable order."""
+    return model._flatten_layers()
+
+
+def rate_at(optimizer: keras.optimizers.Optimizer, step: tf.Tensor) -> Any:
+    """The optimizer's learning rate, with `step` in place of its own count for a schedule."""
+    rate = optimizer._learning_rate
+    scheduled = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
+    return rate(step) if scheduled else optimizer.learning_rate
+
+
+def tpu_step() -> tuple[Any, tf.Graph | None]:
+    """What stands for the `TPUStrategy.run` being traced, and its graph; or two Nones."""
+    return tpu_util.enclosing_tpu_context_and_graph()
+
+
+def in_tpu_step(op: tf.Operation) -> bool:
+    return "_tpu_replicate" in op.node_def.attr
+
+
+def run_on_host(op: tf.Operation) -> None:
+    """Does to an op of a TPU step what `outside_compilation` does to the ops made within it."""
+    op._set_attr("_xla_outside_compilation", AttrValue(s=b"tf_embag"))
+
+
+def name_enqueue(op: tf.Operation, name: str) -> None:
+    """Pairs the op with `TPUEmbedding`'s `dequeue` and `apply_gradients` of that `name`."""
+    op._set_attr("_tpu_embedding_layer", AttrValue(s=name.encode()))
+
+
+def cores_per_replica(strategy: tf.distribute.TPUStrategy) -> int:
+    return strategy.extended._tpu_devices.shape[1]
+
+
+def retrieve_shards(embedding: Any, table: str) -> list[tf.Variable]:
+    """Copies a `TPUEmbedding` from the chips to its hosts, and gives one table's row ranges."""
+    embedding._retrieve_variables()
+    return list(embedding._variables[table]["parameters"].variables)
+
+
+def load_shards(embedding: Any) -> None:
+    """Copies a `TPUEmbedding` from its hosts to the chips."""
+    embedding._load_variables()
 
 
 class OptimizerHooks(keras.optimizers.Optimizer):

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_embag.backends import Feature
+from tf_embag.bags import Bags
 from tf_embag.devices import check_ordinal
 from tf_embag.forms import to_bags
+from tf_embag.layers import symbolic
 from tf_embag.layers.stored_table import StoredTable
 from tf_embag.options import check_choice, check_mode
 from tf_embag.pooling import pool
-from tf_embag.quantization import PACKED_TYPES
+from tf_embag.quantization import PACKED_TYPES, row_bytes
 from tf_embag.table import Table
+from tf_embag.tpu import EngineTables, Request, TPUEngine
+from tf_embag.values import as_tensor
 
 
 class _Tables:
@@ -24,7 +30,8 @@ class _Tables:
     def __init__(self, of_feature: Mapping[str, Table]) -> None:
         self.of_feature = dict(of_feature)
         self.by_name: dict[str, Table] = {}
-        self.stored: dict[str, StoredTable] = {}
+        self.stored: dict[str, Any] = {}  # a StoredTable, or its stand-in on a TPU's engine
+        self.on_engine: EngineTables | None = None
         for table in self.of_feature.values():
             first = self.by_name.setdefault(table.name, table)
             if first is not table and first.get_config() != table.get_config():
@@ -53,15 +60,76 @@ class BagLayer(keras.Layer):
         self.engine = (
             keras.saving.deserialize_keras_object(engine) if isinstance(engine, dict) else engine
         )
+        if not isinstance(self.engine, TPUEngine | None):
+            raise TypeError(f"engine must be a tf_embag.TPUEngine or None; got {engine!r}.")
         self.quantized = quantized
         self.supports_masking = True
 
     def build(self, input_shape: Any = None) -> None:
         with tf.init_scope():
+            if self.engine is not None and not self._tables.stored:
+                self._tables.on_engine = self.engine.take(self, self._tables.of_feature)
+                if self._tables.on_engine is not None:
+                    self._tables.stored.update(self._tables.on_engine.stored)
             for name, table in self._tables.by_name.items():
                 if name not in self._tables.stored:
                     stored = StoredTable(self, table, self._weight_name(name), self.quantized)
                     self._tables.stored[name] = stored
+
+    def get_tables(self) -> dict[str, np.ndarray]:
+        """A copy of each table by name, wherever it is kept: `[rows, width]`, or packed bytes.
+
+        ```python
+        on_cpu.set_tables(on_tpu.get_tables())
+        ```
+        """
+        return {name: table.numpy() for name, table in self._stored().items()}
+
+    def set_tables(self, tables: Mapping[str, Any]) -> None:
+        """Overwrites some or all of the tables with what `get_tables` would give.
+
+        Optimizer state stays as it is. If one entry is refused, no table changes.
+        """
+        if not isinstance(tables, Mapping):
+            raise TypeError(f"tables must be a dict by table name; got a {type(tables).__name__}.")
+        arrays = {name: self._table_values(name, values) for name, values in tables.items()}
+        for name, values in arrays.items():
+            self._stored()[name].assign(values)
+
+    @tf.autograph.experimental.do_not_convert
+    def enqueue(
+        self,
+        ids: Any,
+        weights: Any = None,
+        offsets: Any = None,
+        *,
+        training: bool,
+        mode_override: str = "unspecified",
+        device_ordinal: int | None = None,
+    ) -> None:
+        """Hands the next step's ids to a V1 embedding engine from the host; else does nothing.
+
+        Without it the step enqueues its own ids. With it, bad ids raise an error in place of NaN.
+
+        ```py
+        layer.enqueue(ids, training=True)  # in a tf.function; the step must take the gradient
+        strategy.run(step, (ids, labels))
+        ```
+
+        Args:
+            ids, weights, offsets, training, mode_override: As for the step's call of the layer.
+            device_ordinal: -1 for per-replica values, which go to each replica's core; or the
+                core for one replica's batch. By default it is the layer's.
+        """
+        mode = self._mode(mode_override)
+        ordinal = self.device_ordinal if device_ordinal is None else check_ordinal(device_ordinal)
+        self._stored()
+        if (engine := self._tables.on_engine) is None:
+            return
+        parts = [self._by_feature(part) for part in (ids, weights, offsets)]
+        replicas = engine.strategy.experimental_local_results(parts)
+        batches = [partial(self._requests, *replica, {}) for replica in replicas]
+        engine.enqueue(batches, self._trains(mode, training) and engine.trains(mode), ordinal)
 
     def quantize(
         self, mode: str | None = None, type_check: bool = True, config: Any = None
@@ -113,6 +181,63 @@ class BagLayer(keras.Layer):
             self.build(None)
         return self._tables.stored
 
+    def _table_values(self, name: str, values: Any) -> np.ndarray:
+        if (table := self._tables.by_name.get(name)) is None:
+            raise ValueError(
+                f"Layer '{self.name}' has no table {name!r}; it has {list(self._tables.by_name)}."
+            )
+        array, packed = np.asarray(values), self.quantized is not None
+        width = row_bytes(self.quantized, table.output_dim) if self.quantized else table.output_dim
+        numbers = array.dtype.kind in "fi" or array.dtype.name == "bfloat16"
+        fits = array.dtype == np.uint8 if packed else numbers
+        if not fits or array.shape != (table.input_dim, width):
+            raise ValueError(
+                f"Table '{name}' takes {'uint8' if packed else 'floats'} of shape "
+                f"{(table.input_dim, width)}; got {array.dtype} of shape {array.shape}."
+            )
+        return array
+
+    def _by_feature(self, part: Any) -> dict[str, Any]:
+        features = self._tables.of_feature
+        if part is None:
+            return {}
+        if not isinstance(part, Mapping) and len(features) == 1:
+            return dict.fromkeys(features, part)
+        if not isinstance(part, Mapping) or part.keys() - features.keys():
+            raise ValueError(f"Layer '{self.name}' takes dicts with the keys {list(features)}.")
+        return dict(part)
+
+    def _mode(self, mode_override: str) -> str:
+        mode = check_mode(mode_override)
+        return self.mode_override if mode == "unspecified" else mode
+
+    def _trains(self, mode: str, training: bool | None) -> bool:
+        return self.trainable and (mode in ("training", "backward_pass_only") or bool(training))
+
+    def _bags(self, name: str, ids: Any, weights: Any, offsets: Any, mask: Any) -> Bags:
+        table = self._tables.of_feature[name]
+        return to_bags(
+            name,
+            ids,
+            weights,
+            offsets,
+            include_last_offset=table.options.include_last_offset,
+            rows=table.input_dim,
+            mask=mask,
+        )
+
+    def _requests(self, ids: Any, weights: Any, offsets: Any, masks: Any) -> dict[str, Request]:
+        requests = {}
+        for name, given in ids.items():
+            values, starts = as_tensor(given, tf.int64), offsets.get(name)
+            starts = None if starts is None else as_tensor(starts, tf.int64)
+            table = self._tables.of_feature[name]
+            requests[name] = Request(
+                self._bags(name, values, weights.get(name), starts, masks.get(name)),
+                symbolic.output_spec(table, values, starts, self.compute_dtype),
+            )
+        return requests
+
     def _look_up(
         self,
         ids: Mapping[str, Any],
@@ -122,24 +247,19 @@ class BagLayer(keras.Layer):
         training: bool | None,
         mode_override: str,
     ) -> dict[str, Any]:
-        mode = check_mode(mode_override)
-        mode = self.mode_override if mode == "unspecified" else mode
-        stored = self._stored()
+        mode, stored = self._mode(mode_override), self._stored()
+        trains = self._trains(mode, training)
+        if (engine := self._tables.on_engine) is not None:
+            requests = self._requests(ids, weights, offsets, masks)
+            return engine.look_up(requests, mode, trains and engine.trains(mode))
         sources = {name: table.source() for name, table in stored.items()}
-        features = []
-        for name, values in ids.items():
-            table = self._tables.of_feature[name]
-            bags = to_bags(
-                name,
-                values,
-                weights.get(name),
-                offsets.get(name),
-                include_last_offset=table.options.include_last_offset,
-                rows=table.input_dim,
-                mask=masks.get(name),
+        features = [
+            Feature(
+                sources[self._tables.of_feature[name].name],
+                self._bags(name, values, weights.get(name), offsets.get(name), masks.get(name)),
             )
-            features.append(Feature(sources[table.name], bags))
-        trains = self.trainable and (mode in ("training", "backward_pass_only") or bool(training))
+            for name, values in ids.items()
+        ]
         trained = [
             source
             for name, source in sources.items()

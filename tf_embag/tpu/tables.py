@@ -1,0 +1,249 @@
+"""What the two engines share: a layer's tables on the chips, looked up and trained in a step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_embag import _internals
+from tf_embag.table import Table
+from tf_embag.tpu import translation
+from tf_embag.tpu.feed import Feed, Request, move_to_host
+
+Send = Callable[[list[tf.Tensor]], None]  # takes a gradient for each feature, and updates
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A `TPUEngine`'s settings for one layer."""
+
+    features: dict[str, Table]
+    tables: dict[str, Table]
+    optimizers: dict[str, keras.optimizers.Optimizer]  # of the trainable tables
+    batch_sizes: dict[str, int]  # by feature
+    max_ids: dict[str, int | None]
+    max_unique_ids: dict[str, int | None]
+
+
+class EngineTables:
+    """The tables of `layer`. A subclass drives one of TensorFlow's two classes."""
+
+    def __init__(self, layer: keras.Layer, plan: Plan, strategy: tf.distribute.TPUStrategy) -> None:
+        translation.refuse(
+            f"Layer '{layer.name}'",
+            {
+                "quantization": layer.quantized is not None,
+                # Float16 comes with loss scaling, which the engine would not undo.
+                f"dtype={layer.dtype_policy.name}": layer.variable_dtype != "float32"
+                or layer.compute_dtype == "float16",
+                "several cores for each replica": _internals.cores_per_replica(strategy) > 1,
+            },
+        )
+        self.layer, self.plan, self.strategy = layer, plan, strategy
+        self.slots = {name: self.slots_for(size) for name, size in plan.batch_sizes.items()}
+        self._last_step: Any = None
+        # As attributes, for tf.train.Checkpoint to find.
+        layer.tpu_embedding = self.embedding = self.create(self._feature_configs())
+        # The tables are no Keras weights, so a tape would skip them without a weight to ask for.
+        layer.engine_anchor = layer.add_weight(
+            (), "zeros", trainable=bool(plan.optimizers), autocast=False, name="engine_anchor"
+        )
+        layer.engine_steps = layer.add_weight(
+            (), "zeros", "int32", trainable=False, name="engine_steps"
+        )
+        self.stored = {name: EngineTable(self, table) for name, table in plan.tables.items()}
+        for name, table in plan.tables.items():
+            self.write(name, _initial_values(table))
+
+    def slots_for(self, batch_size: int) -> int:
+        """The number of bags that the engine pools for a feature; the spare ones are empty."""
+        return batch_size
+
+    def create(self, features: list[Any]) -> Any:
+        """TensorFlow's object for these `FeatureConfig`s, built."""
+        raise NotImplementedError
+
+    def run(self, feeds: list[Feed], training: bool) -> tuple[list[tf.Tensor], Send]:
+        """Pools a feed for each feature, within a step."""
+        raise NotImplementedError
+
+    def read(self, table: str) -> np.ndarray:
+        raise NotImplementedError
+
+    def write(self, table: str, values: np.ndarray) -> None:
+        raise NotImplementedError
+
+    def enqueue(
+        self, batches: Sequence[Callable[[], Mapping[str, Request]]], training: bool, ordinal: int
+    ) -> None:
+        """Hands over batches ahead of their step. Only V1 has a queue."""
+
+    def take_enqueued(self, mode: str, training: bool) -> tuple[list[tf.Tensor], Any] | None:
+        """As `run`, if the host has enqueued this step's batches. `Send` is None for inference."""
+        return None
+
+    def look_up(self, requests: Mapping[str, Request], mode: str, training: bool) -> dict[str, Any]:
+        """Each requested feature's output. The engine trains when their gradient is taken."""
+        shapes = {name: r.batch_shape(self.plan.batch_sizes[name]) for name, r in requests.items()}
+        if _internals.in_symbolic_scope():
+            return {
+                name: tf.zeros([*shapes[name], request.output.shape[-1]], request.output.dtype)
+                for name, request in requests.items()
+            }
+        self._begin_step()
+        feeds: dict[str, Feed] = {}
+        if (result := self.take_enqueued(mode, training)) is None:
+            feeds = self._feeds_in_step(requests)
+            result = self.run(list(feeds.values()), training)
+        activations, send = result
+        if send is not None and self.trains(mode):
+            activations = self._sending_gradients(activations, send)
+        outputs = {}
+        for name, rows in zip(self.plan.features, activations, strict=True):
+            if name not in requests:
+                continue
+            rows = rows[: math.prod(shapes[name])]
+            if mode == "backward_pass_only":
+                rows = tf.grad_pass_through(tf.zeros_like)(rows)
+            if feeds:
+                rows = tf.where(feeds[name].spoilt[:, None], float("nan"), rows)
+            rows = tf.reshape(rows, [*shapes[name], rows.shape[1]])
+            outputs[name] = tf.cast(rows, requests[name].output.dtype)
+        return outputs
+
+    def trains(self, mode: str) -> bool:
+        return mode != "inference" and self.layer.trainable and bool(self.plan.optimizers)
+
+    def feeds(self, requests: Mapping[str, Request]) -> dict[str, Feed]:
+        """A feed for every feature. Those that the call leaves out have empty bags."""
+        feeds = {name: Feed.empty() for name in self.plan.features}
+        for name, request in requests.items():
+            count = math.prod(request.batch_shape(self.plan.batch_sizes[name]))
+            feeds[name] = Feed.of(self.plan.features[name], request.bags, count)
+        return feeds
+
+    def _feature_configs(self) -> list[Any]:
+        def steps() -> tf.Tensor:
+            return tf.convert_to_tensor(self.layer.engine_steps)
+
+        # Tables that share an optimizer share its rate too, which V1 partitions best.
+        given = {name: self.plan.optimizers.get(name) for name in self.plan.tables}
+        theirs = {id(one): translation.engine_optimizer(one, steps) for one in given.values()}
+        tables = {
+            name: translation.table_config(table, theirs[id(given[name])])
+            for name, table in self.plan.tables.items()
+        }
+        return [
+            tf.tpu.experimental.embedding.FeatureConfig(
+                tables[table.name], output_shape=[self.slots[name]], name=name
+            )
+            for name, table in self.plan.features.items()
+        ]
+
+    def _begin_step(self) -> None:
+        step, _ = _internals.tpu_step()
+        if step is None:
+            raise ValueError(
+                f"The tables of layer '{self.layer.name}' are on the TPU embedding engine: call it "
+                "within strategy.run. To use them elsewhere, build the model there and copy them "
+                "with get_tables() and set_tables()."
+            )
+        if step is self._last_step:
+            raise ValueError(
+                f"Layer '{self.layer.name}' is called twice in one step, but the TPU embedding "
+                "engine takes one batch. Make the two uses features of an EmbeddingBagCollection."
+            )
+        self._last_step = step
+
+    def _feeds_in_step(self, requests: Mapping[str, Request]) -> dict[str, Feed]:
+        if _internals.tpu_step()[1] is not tf.compat.v1.get_default_graph():
+            raise ValueError(
+                f"Layer '{self.layer.name}' is called in a tf.function, a loop or a condition "
+                "within strategy.run, from which the ids cannot reach the TPU embedding engine. "
+                "Pass strategy.run a plain function, and compile with jit_compile=False."
+            )
+        feeds = self.feeds(requests)
+        for name, feed in feeds.items():
+            move_to_host(name, feed)
+        return feeds
+
+    def _sending_gradients(self, activations: list[tf.Tensor], send: Send) -> list[tf.Tensor]:
+        sent: list[bool] = []
+
+        def gradient(*upstream: Any) -> tf.Tensor:
+            if sent:
+                raise ValueError(
+                    f"The gradient of layer '{self.layer.name}' is taken twice in one step, and "
+                    "the TPU embedding engine updates each time. Sum the losses, and take one."
+                )
+            sent.append(True)
+            tables = self.plan.features.values()
+            send(
+                [
+                    tf.ensure_shape(tf.convert_to_tensor(given), rows.shape)
+                    if given is not None and table.trainable
+                    else tf.zeros(rows.shape)
+                    for given, rows, table in zip(upstream, activations, tables, strict=True)
+                ]
+            )
+            self.layer.engine_steps.assign_add(1)
+            return tf.zeros([])
+
+        @tf.custom_gradient
+        def anchored(anchor: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
+            return [tf.stop_gradient(rows) for rows in activations], gradient
+
+        return anchored(tf.convert_to_tensor(self.layer.engine_anchor))
+
+
+class EngineTable:
+    """Stands in a layer where a `StoredTable` would, and saves under the same keys."""
+
+    def __init__(self, tables: EngineTables, table: Table) -> None:
+        self._tables, self.table = tables, table
+
+    @property
+    def variable(self) -> NoReturn:
+        raise ValueError(
+            f"Table '{self.table.name}' is on the TPU embedding engine, and is no Keras variable. "
+            "Use the layer's get_tables() and set_tables()."
+        )
+
+    def pack(self, mode: str) -> NoReturn:
+        raise ValueError(
+            f"Table '{self.table.name}' is on the TPU embedding engine, which lacks {mode}. Build "
+            "the model off the TPU, copy the tables with set_tables(), and quantize that one."
+        )
+
+    def numpy(self) -> np.ndarray:
+        return self._tables.read(self.table.name)
+
+    def assign(self, values: Any) -> None:
+        self._tables.write(self.table.name, np.asarray(values, np.float32))
+
+    def save(self, store: Any, key: str) -> None:
+        store[key] = self.numpy()
+
+    def load(self, store: Any, key: str) -> None:
+        self._tables.layer.set_tables({self.table.name: store[key]})
+
+
+def engine_state(model: keras.Layer) -> list[Any]:
+    """What a checkpoint needs besides the model's variables: the engines' tables and slots."""
+    return [x.tpu_embedding for x in _internals.all_layers(model) if hasattr(x, "tpu_embedding")]
+
+
+def _initial_values(table: Table) -> np.ndarray:
+    initializer = table.embeddings_initializer
+    if isinstance(initializer, keras.Initializer):  # a copy of an unseeded one draws a new seed
+        initializer = initializer.clone()
+    values = np.array(initializer((table.input_dim, table.output_dim), dtype="float32"))
+    if table.options.padding_idx is not None:
+        values[table.options.padding_idx] = 0
+    return values

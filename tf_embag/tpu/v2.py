@@ -1,0 +1,93 @@
+"""The SparseCore engine, `TPUEmbeddingV2`: a table's rows are dealt out to the SparseCores."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_embag.tpu import translation
+from tf_embag.tpu.feed import Feed
+from tf_embag.tpu.tables import EngineTables, Send
+
+_ALIGNMENT = 8  # the host pads the ids between each pair of SparseCores to a multiple of this
+
+
+class V2Tables(EngineTables):
+    @property
+    def _per_chip(self) -> int:
+        # TensorFlow assumes 4 where the chip does not say.
+        return self.strategy.extended.tpu_hardware_feature.num_embedding_devices_per_chip or 4
+
+    @property
+    def _shards(self) -> int:
+        return self._per_chip * self.strategy.num_replicas_in_sync
+
+    def slots_for(self, batch_size: int) -> int:
+        return _round_up(batch_size, self._per_chip)
+
+    def create(self, features: list[Any]) -> Any:
+        ordinal = self.layer.device_ordinal
+        translation.refuse(
+            f"Layer '{self.layer.name}' on SparseCore",
+            {
+                f"device_ordinal={ordinal}": ordinal != -1,
+                "a number of replicas that is no power of two": self._shards.bit_count() != 1,
+            },
+        )
+        theirs = tf.tpu.experimental.embedding
+        default = theirs.TPUEmbeddingV2.DEFAULT_MAX_IDS_PER_TABLE
+        max_ids = {name: limit or default for name, limit in self.plan.max_ids.items()}
+        unique = {name: limit or max_ids[name] for name, limit in self.plan.max_unique_ids.items()}
+        config = theirs.SparseCoreEmbeddingConfig(
+            disable_table_stacking=True,  # the limits would be a stack's, under a made-up name
+            max_ids_per_chip_per_sample=self._room_for(max_ids),
+            max_ids_per_table=max_ids,
+            max_unique_ids_per_table=unique,
+        )
+        embedding = theirs.TPUEmbeddingV2(features, sparse_core_embedding_config=config)
+        embedding.build()
+        return embedding
+
+    def run(self, feeds: list[Feed], training: bool) -> tuple[list[tf.Tensor], Send]:
+        def sparse() -> tuple[list[Any], list[Any]]:  # TensorFlow 2.17 fails on ragged weights
+            ids, weights = [], []
+            for feed, slots in zip(feeds, self.slots.values(), strict=True):
+                indices = tf.cast(tf.stack([feed.bag, tf.zeros_like(feed.bag)], 1), tf.int64)
+                ids.append(tf.SparseTensor(indices, feed.ids, [slots, 1]))
+                weights.append(tf.SparseTensor(indices, feed.weights, [slots, 1]))
+            return ids, weights
+
+        activations, kept = self.embedding(*tf.compat.v1.tpu.outside_compilation(sparse))
+        return list(activations), lambda gradients: self.embedding.apply_gradients(gradients, kept)
+
+    def read(self, table: str) -> np.ndarray:
+        chips = self.embedding.embedding_tables[table].values
+        dealt = np.concatenate([chip.numpy() for chip in chips])
+        width, wanted = dealt.shape[1], self.plan.tables[table]
+        padded = dealt.reshape(self._shards, -1, width).swapaxes(0, 1).reshape(-1, width)
+        return padded[: wanted.input_dim, : wanted.output_dim]
+
+    def write(self, table: str, values: np.ndarray) -> None:
+        variable = self.embedding.embedding_tables[table]
+        for number, chip in enumerate(variable.values):
+            cores = np.zeros(chip.shape, np.float32).reshape(self._per_chip, -1, chip.shape[1])
+            for shard, core in enumerate(cores, number * self._per_chip):
+                rows = values[shard :: self._shards]
+                core[: len(rows), : rows.shape[1]] = rows
+            chip.assign(cores.reshape(chip.shape))
+
+    def _room_for(self, max_ids: dict[str, int]) -> int:
+        """The size of a chip's buffer, in ids for each bag, that any step within `max_ids` fits."""
+        bags = dict.fromkeys(max_ids, 0)
+        for name, table in self.plan.features.items():
+            bags[table.name] += self.slots[name]
+        pairs = self._per_chip * self._shards
+        needed = (pairs * _round_up(max_ids[name], _ALIGNMENT) / bags[name] for name in bags)
+        return _round_up(max(needed), _ALIGNMENT)
+
+
+def _round_up(value: float, multiple: int) -> int:
+    return math.ceil(value / multiple) * multiple
