@@ -8,11 +8,13 @@ from tf_embag.inputs import from_multi_hot, pad
 from tf_embag.limits import NO_ID
 from tf_embag.lookup import embedding_bag, take_grad
 from tf_embag.table import Table
+from tf_embag.tpu import TPUEngine
 
 __version__ = "0.1.0"
 
 __all__ = [
     "NO_ID",
+    "TPUEngine",
     "Table",
     "backend",
     "checkpoint",

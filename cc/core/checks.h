@@ -1,0 +1,29 @@
+// Finds bad data, and words the errors.
+#pragma once
+
+#include <sstream>
+
+#include "cc/core/types.h"
+
+namespace embag {
+
+template <typename... Parts>
+std::string Text(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+// Checks the limits on tables, ids and bags. It reads no data, so it also serves a GPU.
+template <typename A>
+Error CheckSizes(const Batch<A>& batch);
+
+// CheckSizes, and that all splits run from 0 to their number of ids without falling.
+template <typename A>
+Error CheckLayout(const Batch<A>& batch);
+
+// The error for the first bad id. The kernels only notice that there is one.
+template <typename A>
+Error FindBadId(const Batch<A>& batch);
+
+}  // namespace embag

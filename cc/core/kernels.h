@@ -1,0 +1,84 @@
+// The inner loops. kernels.cc is compiled once for each instruction set, and one set is picked when
+// the library loads. Every set adds in the same order and fuses no float table's multiply, so all
+// give the same bits.
+#pragma once
+
+#include <cstdint>
+
+#include "cc/core/rules.h"
+#include "cc/core/types.h"
+
+namespace embag {
+
+// Bags of row numbers that are known to be in the table. The backward pass is such a job too: its
+// "table" is the upstream gradient, and each of its bags lists the uses of one row.
+template <typename A>
+struct SumJob {
+  const char* table;
+  int64_t row_bytes;
+  int64_t width;
+  const int64_t* rows;
+  const A* weights;       // indexed as `rows` is, or null
+  const int64_t* splits;  // into `rows`
+  int64_t end;            // of `rows`, for prefetching
+};
+
+// Sums a range of columns, as many as the registers hold, into one row of `out` for each bag.
+template <typename A>
+struct Panel {
+  void (*sum)(const SumJob<A>& job, const Panel& panel, int64_t first_bag, int64_t end_bag, A* out);
+  int64_t column;
+  int64_t columns;
+};
+
+// One step of an optimizer on one table.
+template <typename A>
+struct UpdateJob {
+  char* table;
+  int64_t width;
+  A* slots[kMaxSlots];
+  int64_t slot_width;  // the table's, or 1 for row-wise state
+  Settings<A> settings;
+  bool round_sums;  // to the table's type first, as the gradient op's output would be
+  uint32_t seed;
+  int64_t step;
+  int64_t first_row;  // of a shard in its table
+};
+
+template <typename A>
+struct Kernels {
+  // Moves a row unless its gradient is all zero. `gradient` and `spare`, of `width`, are clobbered.
+  using UpdateRow = void (*)(const UpdateJob<A>& job, int64_t row, A* gradient, A* spare);
+
+  Panel<A> (*panel_at)(Storage storage, bool weighted, int64_t column, int64_t width);
+  UpdateRow (*update_row)(Storage storage, Rule rule);
+  bool (*all_kept)(const int64_t* ids, int64_t count, int64_t rows, int64_t padding);
+  A (*dot)(const A* a, const A* b, int64_t width);
+  void (*add)(A* sum, const A* row, A weight, int64_t width);
+  void (*divide)(A* out, const A* row, A divisor, int64_t width);
+  void (*keep_largest)(A* best, int32_t* winners, const A* row, A weight, int32_t position,
+                       int64_t width);
+  void (*add_if_won)(A* sum, const A* row, A weight, const int32_t* winners, int32_t position,
+                     int64_t width);
+  void (*store)(Storage storage, void* out, const A* row, int64_t width);
+};
+
+struct InstructionSet {
+  const char* name;
+  Kernels<float> floats;
+  Kernels<double> doubles;
+};
+
+// The best that the processor has, unless TF_EMBAG_ISA names a lower one.
+const InstructionSet& ActiveInstructionSet();
+
+template <typename A>
+const Kernels<A>& ActiveKernels() {
+  if constexpr (sizeof(A) == sizeof(float)) {
+    return ActiveInstructionSet().floats;
+  } else {
+    return ActiveInstructionSet().doubles;
+  }
+}
+
+}  // namespace embag

@@ -1,0 +1,140 @@
+// Vectors, and how each storage type loads into them. Only for kernels.cc.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "cc/core/half.h"
+#include "cc/core/types.h"
+
+namespace embag {
+namespace {
+
+#if defined(EMBAG_VECTOR_BYTES)  // lets tests run the widest code on any processor
+constexpr int kVectorBytes = EMBAG_VECTOR_BYTES;
+#elif defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <typename T, int kLanes>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(sizeof(T) * kLanes)));
+};
+template <typename T, int kLanes>
+using Vector = typename VectorOf<T, kLanes>::Type;
+
+template <typename V>
+EMBAG_INLINE V LoadBytes(const void* from) {
+  V value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+// Unsigned integers to 32-bit lanes. GCC 12 splits the generic form into halves.
+template <typename T, int kLanes>
+EMBAG_INLINE Vector<int32_t, kLanes> LoadWidened(const char* from) {
+  using Result = Vector<int32_t, kLanes>;
+#ifdef __AVX512F__
+  if constexpr (kLanes == 16 && sizeof(T) == 1) {
+    return Result(_mm512_cvtepu8_epi32(LoadBytes<__m128i>(from)));
+  } else if constexpr (kLanes == 16) {
+    return Result(_mm512_cvtepu16_epi32(LoadBytes<__m256i>(from)));
+  }
+#endif
+#ifdef __AVX2__
+  if constexpr (kLanes == 8 && sizeof(T) == 1) {
+    return Result(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(LoadBytes<int64_t>(from))));
+  } else if constexpr (kLanes == 8) {
+    return Result(_mm256_cvtepu16_epi32(LoadBytes<__m128i>(from)));
+  }
+#endif
+  return __builtin_convertvector(LoadBytes<Vector<T, kLanes>>(from), Result);
+}
+
+template <int kLanes>
+EMBAG_INLINE Vector<float, kLanes> LoadFloat16(const char* from) {
+#ifdef __AVX512F__
+  if constexpr (kLanes == 16) return _mm512_cvtph_ps(LoadBytes<__m256i>(from));
+#endif
+#ifdef __AVX2__
+  if constexpr (kLanes == 8) return _mm256_cvtph_ps(LoadBytes<__m128i>(from));
+  if constexpr (kLanes == 1) return Vector<float, 1>{_cvtsh_ss(LoadBytes<uint16_t>(from))};
+#endif
+  Vector<float, kLanes> result = {};
+  for (int i = 0; i < kLanes; ++i) result[i] = Widen(LoadBytes<Float16>(from + 2 * i));
+  return result;
+}
+
+// Fused where the processor can, as PyTorch's quantized kernels are.
+template <int kLanes>
+EMBAG_INLINE Vector<float, kLanes> Dequantize(Vector<int32_t, kLanes> codes, float scale,
+                                              float low) {
+  const auto values = __builtin_convertvector(codes, Vector<float, kLanes>);
+#ifdef __AVX512F__
+  if constexpr (kLanes == 16) {
+    return _mm512_fmadd_ps(values, _mm512_set1_ps(scale), _mm512_set1_ps(low));
+  }
+#endif
+#ifdef __AVX2__
+  if constexpr (kLanes == 8) {
+    return _mm256_fmadd_ps(values, _mm256_set1_ps(scale), _mm256_set1_ps(low));
+  }
+#endif
+  return values * scale + low;
+}
+
+// A Reader is made for one row. Load's `at` points to the byte that holds the first column.
+template <Storage kStorage>
+struct Reader {
+  using A = std::conditional_t<kStorage == Storage::kFloat64, double, float>;
+  static constexpr bool kPacked = kStorage == Storage::kInt8 || kStorage == Storage::kInt4;
+  static constexpr int kBits = kStorage == Storage::kInt4   ? 4
+                               : kStorage == Storage::kInt8 ? 8
+                               : kStorage == Storage::kFloat16 || kStorage == Storage::kBfloat16
+                                   ? 16
+                                   : 8 * sizeof(A);
+
+  explicit Reader(const char* row_end) {
+    if constexpr (kStorage == Storage::kInt8) {
+      scale = LoadBytes<float>(row_end - 8), low = LoadBytes<float>(row_end - 4);
+    } else if constexpr (kStorage == Storage::kInt4) {
+      scale = LoadFloat16<1>(row_end - 4)[0], low = LoadFloat16<1>(row_end - 2)[0];
+    }
+  }
+
+  template <int kLanes>
+  __attribute__((always_inline)) Vector<A, kLanes> Load(const char* at) const {
+    using Words = Vector<uint32_t, kLanes>;
+    if constexpr (kStorage == Storage::kFloat16) {
+      return LoadFloat16<kLanes>(at);
+    } else if constexpr (kStorage == Storage::kBfloat16) {
+      return Vector<float, kLanes>(Words(LoadWidened<uint16_t, kLanes>(at)) << 16);
+    } else if constexpr (kStorage == Storage::kInt8) {
+      return Dequantize<kLanes>(LoadWidened<uint8_t, kLanes>(at), scale, low);
+    } else if constexpr (kStorage == Storage::kInt4) {
+      // Each lane shifts its own code out of a word of eight. Reading a whole word is safe, since
+      // the scale and the minimum follow the codes.
+      static constexpr uint32_t kColumns[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+      const Words columns = LoadBytes<Words>(kColumns);
+      Words words = Words{} + LoadBytes<uint32_t>(at);
+      if constexpr (kLanes > 8) words = columns < 8 ? words : Words{} + LoadBytes<uint32_t>(at + 4);
+      return Dequantize<kLanes>(Vector<int32_t, kLanes>(words >> columns % 8 * 4 & 15), scale, low);
+    } else {
+      return LoadBytes<Vector<A, kLanes>>(at);
+    }
+  }
+
+  float scale = 1, low = 0;
+};
+
+}  // namespace
+}  // namespace embag

@@ -1,0 +1,77 @@
+// Loops over one row, which the compiler vectorises. Only for kernels.cc.
+#pragma once
+
+#include "cc/core/kernels_lanes.h"
+
+namespace embag {
+namespace {
+
+bool AllKept(const int64_t* ids, int64_t count, int64_t rows, int64_t padding) {
+  int64_t others = 0;
+  for (int64_t i = 0; i < count; ++i) others |= (ids[i] < 0) | (ids[i] >= rows) | (ids[i] == padding);
+  return !others;
+}
+
+// The lanes are the same on every instruction set, and so is the order of the additions.
+template <typename A>
+EMBAG_INLINE A Dot(const A* a, const A* b, int64_t width) {
+  constexpr int kLanes = 32 / sizeof(A);
+  using V = Vector<A, kLanes>;
+  V sums = {};
+  int64_t c = 0;
+  for (; c + kLanes <= width; c += kLanes) sums += LoadBytes<V>(a + c) * LoadBytes<V>(b + c);
+  A rest = 0;
+  for (; c < width; ++c) rest += a[c] * b[c];
+  A sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  if constexpr (kLanes == 8) sum += (sums[4] + sums[5]) + (sums[6] + sums[7]);
+  return sum + rest;
+}
+
+template <typename A>
+void Add(A* __restrict sum, const A* __restrict row, A weight, int64_t width) {
+  for (int64_t c = 0; c < width; ++c) sum[c] += row[c] * weight;
+}
+
+template <typename A>
+void Divide(A* out, const A* row, A divisor, int64_t width) {
+#pragma GCC ivdep
+  for (int64_t c = 0; c < width; ++c) out[c] = DivideOrZero(row[c], divisor);
+}
+
+template <typename A>
+void KeepLargest(A* __restrict best, int32_t* __restrict winners, const A* __restrict row, A weight,
+                 int32_t position, int64_t width) {
+  for (int64_t c = 0; c < width; ++c) {
+    const A value = row[c] * weight, old = best[c];
+    const int32_t winner = winners[c];
+    const bool wins = (winner < 0) | Beats(value, old);
+    best[c] = wins ? value : old;
+    winners[c] = wins ? position : winner;
+  }
+}
+
+template <typename A>
+void AddIfWon(A* __restrict sum, const A* __restrict row, A weight, const int32_t* winners,
+              int32_t position, int64_t width) {
+  for (int64_t c = 0; c < width; ++c) {
+    const A term = row[c] * weight;
+    sum[c] += winners[c] == position ? term : A(0);
+  }
+}
+
+template <typename Half>
+void StoreAs(Half* __restrict out, const float* __restrict row, int64_t width) {
+  for (int64_t c = 0; c < width; ++c) out[c] = Narrow<Half>(row[c]);
+}
+
+template <typename A>
+void Store(Storage storage, void* out, const A* row, int64_t width) {
+  if constexpr (std::is_same_v<A, float>) {
+    if (storage == Storage::kFloat16) return StoreAs(static_cast<Float16*>(out), row, width);
+    if (storage == Storage::kBfloat16) return StoreAs(static_cast<Bfloat16*>(out), row, width);
+  }
+  memcpy(out, row, width * sizeof(A));
+}
+
+}  // namespace
+}  // namespace embag

@@ -1,0 +1,125 @@
+// The loop that a lookup spends its time in: sums in registers, rows prefetched. Only for
+// kernels.cc.
+#pragma once
+
+#include "cc/core/kernels.h"
+#include "cc/core/kernels_lanes.h"
+
+namespace embag {
+namespace {
+
+// AVX2 has 16 registers, which cover 128 floats. The baseline set is kept small to compile fast.
+constexpr int kMostVectors = kVectorBytes == 16 ? 8 : 16;
+
+// Enough cache lines in flight to cover the latency of memory.
+#ifndef LINES
+#define LINES 96
+#endif
+#ifndef MOST
+#define MOST 32
+#endif
+#ifndef HINT
+#define HINT 3
+#endif
+constexpr int kLinesAhead = LINES;
+
+// The last vector ends at the panel's end, and so may overlap the one before it: no masks needed.
+template <Storage kStorage, bool kWeighted, int kLanes, int kVectors,
+          typename A = typename Reader<kStorage>::A>
+void SumPanel(const SumJob<A>& job, const Panel<A>& panel, int64_t first_bag, int64_t end_bag,
+              A* out) {
+  using Row = Reader<kStorage>;
+  constexpr int kStep = kLanes * Row::kBits / 8;
+  constexpr int kLines = (kVectors * kLanes * Row::kBits + 511) / 512;
+  constexpr int kAhead = kLinesAhead / kLines < 8 ? 8 : kLinesAhead / kLines > MOST ? MOST : kLinesAhead / kLines;
+  const int64_t skipped = panel.column * Row::kBits / 8, row_bytes = job.row_bytes;
+  const int64_t last_column = panel.columns - kLanes, last = last_column * Row::kBits / 8;
+  const int64_t row_end = row_bytes - skipped, last_id = job.end - 1;
+  const int64_t last_byte = (Row::kPacked ? row_end : last + kStep) - 1;
+  const char* const table = job.table + skipped;
+  const int64_t* const rows = job.rows;
+  const A* const weights = job.weights;
+
+  const auto prefetch = [&](int64_t i) __attribute__((always_inline)) {
+    const char* const row = table + rows[i < last_id ? i : last_id] * row_bytes;
+#pragma GCC unroll 16
+    for (int line = 0; line < kLines; ++line) __builtin_prefetch(row + 64 * line, 0, HINT);
+    __builtin_prefetch(row + last_byte, 0, HINT);
+  };
+
+  int64_t i = job.splits[first_bag];
+  if (first_bag == 0) {
+    for (int64_t k = i; k < i + kAhead && k <= last_id; ++k) prefetch(k);
+  }
+  out += panel.column;
+  for (int64_t bag = first_bag; bag < end_bag; ++bag, out += job.width) {
+    Vector<A, kLanes> sums[kVectors];
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) sums[v] = Vector<A, kLanes>{};
+    for (const int64_t end = job.splits[bag + 1]; i < end; ++i) {
+      prefetch(i + kAhead);
+      const char* const row = table + rows[i] * row_bytes;
+      const Row reader(row + row_end);
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; ++v) {
+        const auto x = reader.template Load<kLanes>(row + (v + 1 < kVectors ? v * kStep : last));
+        sums[v] += kWeighted ? x * weights[i] : x;
+      }
+    }
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) {
+      const auto sum = sums[v];
+      memcpy(out + (v + 1 < kVectors ? v * kLanes : last_column), &sum, sizeof sum);
+    }
+  }
+}
+
+// The panel of at most kVectors vectors that covers the most of `columns`; narrower lanes for less
+// than one vector.
+template <Storage kStorage, bool kWeighted, int kLanes, int kVectors,
+          typename A = typename Reader<kStorage>::A>
+Panel<A> WidestPanel(int64_t column, int64_t columns) {
+  // An int4 vector must start on a byte, so an odd last column is left to a panel of its own.
+  const int64_t usable = kStorage == Storage::kInt4 && kLanes > 1 ? columns / 2 * 2 : columns;
+  if constexpr (kVectors > 1) {
+    if (usable <= (kVectors - 1) * kLanes) {
+      return WidestPanel<kStorage, kWeighted, kLanes, kVectors - 1>(column, columns);
+    }
+  } else if constexpr (kLanes > 1) {
+    if (usable < kLanes) {
+      return WidestPanel<kStorage, kWeighted, kLanes / 2, (kLanes > 2 ? 2 : 1)>(column, columns);
+    }
+  }
+  return {SumPanel<kStorage, kWeighted, kLanes, kVectors>, column,
+          usable < kVectors * kLanes ? usable : kVectors * kLanes};
+}
+
+template <Storage kStorage, typename A = typename Reader<kStorage>::A>
+Panel<A> PanelOf(bool weighted, int64_t column, int64_t width) {
+  constexpr int kLanes = kVectorBytes / sizeof(A);
+  return weighted ? WidestPanel<kStorage, true, kLanes, kMostVectors>(column, width - column)
+                  : WidestPanel<kStorage, false, kLanes, kMostVectors>(column, width - column);
+}
+
+template <typename A>
+Panel<A> PanelAt(Storage storage, bool weighted, int64_t column, int64_t width) {
+  if constexpr (std::is_same_v<A, double>) {
+    return PanelOf<Storage::kFloat64>(weighted, column, width);
+  } else {
+    switch (storage) {
+      case Storage::kFloat16:
+        return PanelOf<Storage::kFloat16>(weighted, column, width);
+      case Storage::kBfloat16:
+        return PanelOf<Storage::kBfloat16>(weighted, column, width);
+      case Storage::kInt8:
+        return PanelOf<Storage::kInt8>(weighted, column, width);
+      case Storage::kInt4:
+        return PanelOf<Storage::kInt4>(weighted, column, width);
+      default:
+        return PanelOf<Storage::kFloat32>(weighted, column, width);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace embag

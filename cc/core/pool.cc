@@ -1,0 +1,246 @@
+#include "cc/core/pool.h"
+
+#include <atomic>
+#include <type_traits>
+
+#include "cc/core/checks.h"
+#include "cc/core/memory.h"
+#include "cc/core/plan.h"
+#include "cc/core/row_reader.h"
+
+namespace embag {
+namespace {
+
+// A task's ids without those that are left out.
+template <typename A>
+struct KeptIds {
+  int64_t rows[kTaskSize];
+  int64_t splits[kTaskSize + 1];
+  int32_t positions[kTaskSize];
+  A weights[kTaskSize];
+};
+
+// What a bag's divisor is made from. Squares of weights need the range of the next wider type.
+template <typename A>
+struct Tally {
+  std::conditional_t<std::is_same_v<A, float>, double, long double> terms;
+  int64_t ids;
+};
+
+template <typename A>
+class Pooler {
+ public:
+  Pooler(const Batch<A>& batch, const std::vector<Pooled<A>>& outputs, PoolOptions options,
+         const Plan& plan, int workers)
+      : batch_(batch),
+        outputs_(outputs),
+        options_(options),
+        kept_(workers),
+        rows_(workers, plan.widest),
+        partial_values_(plan.partials),
+        partial_winners_(plan.partials),
+        partial_tallies_(plan.pieces) {
+    for (const Feature<A>& feature : batch.features) {
+      const Table& table = batch.tables[feature.table];
+      summers_.emplace_back(table.storage, feature.weights != nullptr, table.width);
+      readers_.emplace_back(table);
+    }
+  }
+
+  void Run(const Task& task, int worker) {
+    const Table& table = TableOf(task.owner);
+    const Pooled<A>& output = outputs_[task.owner];
+    const bool whole = task.piece < 0, is_max = table.combiner == Combiner::kMax;
+    const int64_t bags = task.end_bag - task.first_bag;
+    const int64_t start = whole ? task.first_bag * table.width : task.partial;
+    A* const values = (whole ? output.values : partial_values_.get()) + start;
+    const int32_t* positions = nullptr;
+    const SumJob<A> job = Screen(task, kept_[worker], &positions);
+
+    if (is_max || (table.clips() && !options_.zeros)) {
+      int32_t* const winners =
+          is_max ? (whole ? output.winners : partial_winners_.get()) + start : nullptr;
+      PoolRowByRow(readers_[task.owner], job, bags, positions, values, winners, rows_[worker]);
+    } else if (options_.zeros) {
+      std::fill_n(values, bags * table.width, A(0));
+    } else {
+      summers_[task.owner](job, 0, bags, values);
+    }
+
+    if (!whole) {
+      partial_tallies_[task.piece] = Count(table.combiner, job, 0);
+    } else if (table.combiner == Combiner::kSum) {
+      std::fill_n(output.divisors + task.first_bag, bags, A(1));
+    } else {
+      for (int64_t bag = 0; bag < bags; ++bag) {
+        Finish(task.owner, task.first_bag + bag, Count(table.combiner, job, bag));
+      }
+    }
+  }
+
+  void JoinPieces(const LongBag& bag) {
+    const Table& table = TableOf(bag.owner);
+    const int64_t width = table.width;
+    const bool is_max = table.combiner == Combiner::kMax;
+    A* const values = outputs_[bag.owner].values + bag.bag * width;
+    int32_t* const winners = is_max ? outputs_[bag.owner].winners + bag.bag * width : nullptr;
+    std::fill_n(values, width, A(0));
+    if (is_max) std::fill_n(winners, width, -1);
+    Tally<A> tally = {};
+    for (int64_t piece = 0, at = bag.partial; piece < bag.pieces; ++piece, at += width) {
+      tally.terms += partial_tallies_[bag.first_piece + piece].terms;
+      tally.ids += partial_tallies_[bag.first_piece + piece].ids;
+      if (!is_max) {
+        kernels_.add(values, &partial_values_[at], 1, width);
+        continue;
+      }
+      for (int64_t c = 0; c < width && partial_winners_[at] >= 0; ++c) {
+        if (winners[c] >= 0 && !Beats(partial_values_[at + c], values[c])) continue;
+        values[c] = partial_values_[at + c];
+        winners[c] = partial_winners_[at + c];
+      }
+    }
+    Finish(bag.owner, bag.bag, tally);
+  }
+
+  Error error() const {
+    if (saw_bad_id_) return FindBadId(batch_);
+    if (zero_divisor_ == kNowhere) return {};
+    const Feature<A>& feature = batch_.features[zero_divisor_ >> 32];
+    const bool mean = batch_.tables[feature.table].combiner == Combiner::kMean;
+    return Text("The weights of bag ", zero_divisor_ & 0xffffffff, " of feature '", feature.name,
+                "' give the '", mean ? "mean" : "sqrtn", "' combiner a zero divisor. Correct the ",
+                "weights, or use 'sum'.");
+  }
+
+ private:
+  static constexpr int64_t kNowhere = INT64_MAX;
+
+  const Table& TableOf(int feature) const { return batch_.tables[batch_.features[feature].table]; }
+
+  // The task's kept ids: in place if that is all of them, or else copied, with their `positions`.
+  SumJob<A> Screen(const Task& task, KeptIds<A>& kept, const int32_t** positions) {
+    const Feature<A>& feature = batch_.features[task.owner];
+    const Table& table = TableOf(task.owner);
+    const char* const data = static_cast<const char*>(table.data);
+    const auto* const ids = static_cast<const int64_t*>(feature.ids.data);
+    if (feature.ids.wide &&
+        kernels_.all_kept(ids + task.begin, task.end - task.begin, table.rows, table.padding)) {
+      kept.splits[0] = task.begin, kept.splits[1] = task.end;
+      const int64_t* const splits = task.piece < 0 ? feature.splits + task.first_bag : kept.splits;
+      return {data, table.row_bytes(), table.width, ids, feature.weights, splits, task.end};
+    }
+    const Ids all = feature.ids;
+    const int64_t rows = table.rows, padding = table.padding;
+    const bool skip = table.skip_out_of_range;
+    int64_t count = kept.splits[0] = 0;
+    bool bad = false;
+    for (int64_t bag = task.first_bag, i = task.begin; bag < task.end_bag; ++bag) {
+      for (const int64_t end = std::min(feature.splits[bag + 1], task.end); i < end; ++i) {
+        const IdKind kind = KindOf(all[i], rows, padding, skip);
+        kept.rows[count] = all[i];
+        kept.positions[count] = i;
+        count += kind == IdKind::kKept;
+        bad |= kind == IdKind::kBad;
+      }
+      kept.splits[bag - task.first_bag + 1] = count;
+    }
+    if (bad) saw_bad_id_ = true;
+    for (int64_t k = 0; feature.weights && k < count; ++k) {
+      kept.weights[k] = feature.weights[kept.positions[k]];
+    }
+    *positions = kept.positions;
+    const A* const weights = feature.weights ? kept.weights : nullptr;
+    return {data, table.row_bytes(), table.width, kept.rows, weights, kept.splits, count};
+  }
+
+  // Takes the largest values if there are `winners` to record, and otherwise sums.
+  void PoolRowByRow(const RowReader<A>& reader, const SumJob<A>& job, int64_t bags,
+                    const int32_t* positions, A* values, int32_t* winners, A* buffer) const {
+    const int64_t width = job.width;
+    std::fill_n(values, bags * width, A(0));
+    if (winners) std::fill_n(winners, bags * width, -1);
+    for (int64_t bag = 0; bag < bags; ++bag) {
+      for (int64_t i = job.splits[bag]; i < job.splits[bag + 1]; ++i) {
+        if (i + kRowsAhead < job.end) reader.Prefetch(job.rows[i + kRowsAhead]);
+        const A* const row = reader.Read(job.rows[i], buffer);
+        const A weight = job.weights ? job.weights[i] : 1;
+        if (winners) {
+          kernels_.keep_largest(values + bag * width, winners + bag * width, row, weight,
+                                positions ? positions[i] : i, width);
+        } else {
+          kernels_.add(values + bag * width, row, weight, width);
+        }
+      }
+    }
+  }
+
+  static Tally<A> Count(Combiner combiner, const SumJob<A>& job, int64_t bag) {
+    Tally<A> tally = {0, job.splits[bag + 1] - job.splits[bag]};
+    if (!job.weights || !Divides(combiner)) {
+      tally.terms = tally.ids;
+      return tally;
+    }
+    for (int64_t i = job.splits[bag]; i < job.splits[bag + 1]; ++i) {
+      tally.terms += DivisorTerm<decltype(tally.terms)>(combiner, job.weights[i]);
+    }
+    return tally;
+  }
+
+  void Finish(int feature, int64_t bag, Tally<A> tally) {
+    const Table& table = TableOf(feature);
+    A* const values = outputs_[feature].values + bag * table.width;
+    const A divisor = outputs_[feature].divisors[bag] = Divisor(table.combiner, tally.terms);
+    if (options_.zeros) {
+      std::fill_n(values, table.width, A(0));
+    } else if (Divides(table.combiner)) {
+      kernels_.divide(values, values, divisor, table.width);
+    }
+    if (divisor != 0 || tally.ids == 0 || !options_.strict_divisors) return;
+    const int64_t place = int64_t{feature} << 32 | bag;
+    for (int64_t first = zero_divisor_; place < first;) {
+      if (zero_divisor_.compare_exchange_weak(first, place)) break;
+    }
+  }
+
+  const Batch<A>& batch_;
+  const std::vector<Pooled<A>>& outputs_;
+  const PoolOptions options_;
+  const Kernels<A>& kernels_ = ActiveKernels<A>();
+  std::vector<Summer<A>> summers_;  // for each feature
+  std::vector<RowReader<A>> readers_;
+  Buffer<KeptIds<A>> kept_;  // for each worker
+  PerWorker<A> rows_;
+  Buffer<A> partial_values_;
+  Buffer<int32_t> partial_winners_;
+  Buffer<Tally<A>> partial_tallies_;
+  std::atomic<bool> saw_bad_id_{false};
+  std::atomic<int64_t> zero_divisor_{kNowhere};  // the first, as its feature and its bag
+};
+
+}  // namespace
+
+template <typename A>
+Error Pool(const Batch<A>& batch, const std::vector<Pooled<A>>& outputs, PoolOptions options,
+           const Threads& threads) {
+  if (Error error = CheckLayout(batch)) return error;
+  Plan plan;
+  for (size_t f = 0; f < batch.features.size(); ++f) {
+    const Feature<A>& feature = batch.features[f];
+    plan.Add(f, feature.splits, feature.bags, batch.tables[feature.table].width);
+  }
+  const int workers = threads.WorkersFor(plan.bytes);
+  Pooler<A> pooler(batch, outputs, options, plan, workers);
+  threads.Run(plan.tasks.size(), workers,
+              [&](int64_t task, int worker) { pooler.Run(plan.tasks[task], worker); });
+  threads.Run(plan.long_bags.size(), threads.WorkersFor(plan.partials * sizeof(A)),
+              [&](int64_t bag, int) { pooler.JoinPieces(plan.long_bags[bag]); });
+  return pooler.error();
+}
+
+template Error Pool(const Batch<float>&, const std::vector<Pooled<float>>&, PoolOptions,
+                    const Threads&);
+template Error Pool(const Batch<double>&, const std::vector<Pooled<double>>&, PoolOptions,
+                    const Threads&);
+
+}  // namespace embag

@@ -1,0 +1,114 @@
+#include "cc/core/row_gradients.h"
+
+namespace embag {
+namespace {
+
+template <typename A>
+struct Storer {
+  int64_t rows_ahead() const { return 0; }
+  void Prefetch(int64_t) const {}
+  void Visit(int64_t index, const A* gradient, A*) const {
+    kernels.store(storage, output + index * RowBytes(storage, width), gradient, width);
+  }
+
+  const Kernels<A>& kernels;
+  char* output;
+  Storage storage;
+  int64_t width;
+};
+
+}  // namespace
+
+template <typename A>
+Error RowGradients<A>::Prepare(const std::vector<Upstream<A>>& upstreams) {
+  if (Error error = GroupByRow(batch_, threads_, &groups_)) return error;
+  Join(upstreams);
+  constexpr Storage kStorage = sizeof(A) == sizeof(float) ? Storage::kFloat32 : Storage::kFloat64;
+  for (size_t t = 0; t < groups_.size(); ++t) {
+    const Groups<A>& groups = groups_[t];
+    const int64_t width = batch_.tables[t].width;
+    jobs_.push_back({reinterpret_cast<const char*>(joined_[t].values), RowBytes(kStorage, width),
+                     width, groups.bags.get(), groups.weights.get(), groups.splits.get(), 0});
+    summers_.emplace_back(kStorage, groups.weights.get() != nullptr, width);
+    plan_.Add(t, groups.splits.get(), groups.count, width);
+  }
+  return {};
+}
+
+template <typename A>
+void RowGradients<A>::Join(const std::vector<Upstream<A>>& upstreams) {
+  struct Part {
+    size_t feature;
+    int64_t bag, end_bag;
+    int64_t first_bag, first_id;  // the feature's, among those of its table
+  };
+  const size_t tables = batch_.tables.size();
+  std::vector<int64_t> features(tables), bags(tables), ids(tables);
+  for (const Feature<A>& feature : batch_.features) ++features[feature.table];
+  joined_.resize(tables);
+  std::vector<Part> parts;
+  int64_t bytes = 0;
+  for (size_t f = 0; f < batch_.features.size(); ++f) {
+    const Feature<A>& feature = batch_.features[f];
+    const int t = feature.table;
+    if (features[t] == 1 && !Divides(batch_.tables[t].combiner)) {
+      joined_[t].values = upstreams[f].values, joined_[t].winners = upstreams[f].winners;
+      continue;
+    }
+    for (int64_t bag = 0; bag < feature.bags; bag += kTaskSize / 4) {
+      parts.push_back({f, bag, std::min(bag + kTaskSize / 4, feature.bags), bags[t], ids[t]});
+    }
+    bags[t] += feature.bags, ids[t] += feature.ids.size;
+    bytes += feature.bags * batch_.tables[t].width * sizeof(A);
+  }
+  for (size_t t = 0; t < tables; ++t) {
+    if (bags[t] == 0) continue;
+    const int64_t size = bags[t] * batch_.tables[t].width;
+    joined_[t].values = (joined_[t].own_values = Buffer<A>(size)).get();
+    if (batch_.tables[t].combiner != Combiner::kMax) continue;
+    joined_[t].winners = (joined_[t].own_winners = Buffer<int32_t>(size)).get();
+  }
+  threads_.Run(parts.size(), threads_.WorkersFor(bytes), [&](int64_t p, int) {
+    const Part& part = parts[p];
+    const int t = batch_.features[part.feature].table;
+    const Table& table = batch_.tables[t];
+    const Upstream<A>& from = upstreams[part.feature];
+    for (int64_t bag = part.bag; bag < part.end_bag; ++bag) {
+      const int64_t at = bag * table.width, to = (part.first_bag + bag) * table.width;
+      const A divisor = Divides(table.combiner) ? from.divisors[bag] : 1;
+      kernels_.divide(&joined_[t].own_values[to], from.values + at, divisor, table.width);
+      for (int64_t c = 0; table.combiner == Combiner::kMax && c < table.width; ++c) {
+        const int32_t winner = from.winners[at + c];
+        joined_[t].own_winners[to + c] = winner < 0 ? -1 : winner + part.first_id;
+      }
+    }
+  });
+}
+
+template <typename A>
+void RowGradients<A>::SumWinners(int table, const SumJob<A>& job, int64_t run, A* out) const {
+  std::fill_n(out, job.width, A(0));
+  for (int64_t i = job.splits[run]; i < job.splits[run + 1]; ++i) {
+    const int64_t at = job.rows[i] * job.width;
+    kernels_.add_if_won(out, joined_[table].values + at, job.weights ? job.weights[i] : 1,
+                        joined_[table].winners + at, groups_[table].positions[i], job.width);
+  }
+}
+
+template <typename A>
+void RowGradients<A>::ScaleByFrequency(int table, int64_t index, A* sum) const {
+  const int64_t uses = groups_[table].splits[index + 1] - groups_[table].splits[index];
+  kernels_.divide(sum, sum, uses, batch_.tables[table].width);
+}
+
+template <typename A>
+void RowGradients<A>::Store(const std::vector<void*>& outputs, Storage storage) const {
+  ForEach([&](int t) {
+    return Storer<A>{kernels_, static_cast<char*>(outputs[t]), storage, batch_.tables[t].width};
+  });
+}
+
+template class RowGradients<float>;
+template class RowGradients<double>;
+
+}  // namespace embag

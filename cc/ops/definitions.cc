@@ -1,0 +1,131 @@
+// The ops' signatures. SavedModels hold them, so they may only gain attributes with defaults.
+#include "tensorflow/core/framework/op.h"
+#include "tensorflow/core/framework/shape_inference.h"
+
+namespace embag {
+namespace {
+
+using tensorflow::shape_inference::DimensionHandle;
+using tensorflow::shape_inference::InferenceContext;
+using tensorflow::shape_inference::ShapeHandle;
+
+// N features, of which feature f reads table table_ids[f]. T is the type of the arithmetic. The
+// weights of a feature that is not `weighted` are ignored. A padding of -2^63 means none.
+#define EMBAG_FEATURES                      \
+  Input("ids: Tids")                        \
+      .Input("splits: N * int64")           \
+      .Input("weights: N * T")              \
+      .Attr("N: int >= 1")                  \
+      .Attr("T: {float, double}")           \
+      .Attr("Tids: list({int32, int64})")   \
+      .Attr("table_ids: list(int)")         \
+      .Attr("weighted: list(bool)")         \
+      .Attr("feature_names: list(string)")  \
+      .Attr("table_names: list(string)")    \
+      .Attr("combiners: list(string)")      \
+      .Attr("paddings: list(int)")          \
+      .Attr("skip_out_of_range: list(bool)") \
+      .Attr("scale_by_frequency: list(bool)")
+
+// Tables to read, each a tensor or a variable's handle. `rows` and `widths` are -1 where unknown.
+// The norms are decimal text, which keeps double precision; a max_norm of "inf" means none.
+#define EMBAG_TABLES                                                                 \
+  Input("tables: Ttables")                                                           \
+      .Attr("Ttables: list({resource, float, double, half, bfloat16, uint8})")       \
+      .Attr("storage: {'float32', 'float64', 'float16', 'bfloat16', 'int8', 'int4'}") \
+      .Attr("rows: list(int)")                                                       \
+      .Attr("widths: list(int)")                                                     \
+      .Attr("max_norms: list(string)")                                               \
+      .Attr("norm_types: list(string)")
+
+// The gradient of each feature's `pooled`, and the other outputs of its EmbagLookup.
+#define EMBAG_UPSTREAMS \
+  Input("upstreams: N * T").Input("divisors: N * T").Input("winners: N * int32")
+
+absl::Status LookupShapes(InferenceContext* c) {
+  std::vector<int64_t> table_ids, widths;
+  std::vector<std::string> combiners;
+  std::vector<ShapeHandle> splits;
+  TF_RETURN_IF_ERROR(c->GetAttr("table_ids", &table_ids));
+  TF_RETURN_IF_ERROR(c->GetAttr("widths", &widths));
+  TF_RETURN_IF_ERROR(c->GetAttr("combiners", &combiners));
+  TF_RETURN_IF_ERROR(c->input("splits", &splits));
+  const size_t count = splits.size();
+  for (size_t f = 0; f < count; ++f) {
+    const size_t table = f < table_ids.size() ? table_ids[f] : widths.size();
+    if (table >= widths.size() || table >= combiners.size()) {
+      return absl::InvalidArgumentError("table_ids must name a table for each feature.");
+    }
+    ShapeHandle vector;
+    TF_RETURN_IF_ERROR(c->WithRank(splits[f], 1, &vector));
+    const int64_t size = c->Value(c->Dim(vector, 0));
+    const DimensionHandle bags = size > 0 ? c->MakeDim(size - 1) : c->UnknownDim();
+    const DimensionHandle width = widths[table] < 0 ? c->UnknownDim() : c->MakeDim(widths[table]);
+    c->set_output(f, c->Matrix(bags, width));
+    c->set_output(count + f, c->Vector(bags));
+    c->set_output(2 * count + f, combiners[table] == "max" ? c->Matrix(bags, width) : c->Vector(0));
+  }
+  return absl::OkStatus();
+}
+
+// Pools each feature's bags into [bags, width]. `winners` is empty unless the combiner is "max".
+// With `zeros`, `pooled` is zeros. Only the registered gradient reads `gradients` and
+// `clip_gradients`. Stateful, so that two lookups are never merged across an update.
+REGISTER_OP("EmbagLookup")
+    .EMBAG_TABLES.EMBAG_FEATURES.Output("pooled: N * T")
+    .Output("divisors: N * T")
+    .Output("winners: N * int32")
+    .Attr("gradients: list(string)")
+    .Attr("clip_gradients: list(bool)")
+    .Attr("strict_divisors: bool = false")
+    .Attr("zeros: bool = false")
+    .SetIsStateful()
+    .SetShapeFn(LookupShapes);
+
+// One table's gradient: its touched rows, ascending, and a sum for each. It takes no handle, so the
+// graph drops it when EmbagUpdate takes over its inputs.
+REGISTER_OP("EmbagTableGrad")
+    .EMBAG_FEATURES.EMBAG_UPSTREAMS.Input("table_rows: int64")
+    .Output("rows: int64")
+    .Output("sums: dtype")
+    .Attr("dtype: {float, double, half, bfloat16}")
+    .SetShapeFn([](InferenceContext* c) {
+      std::vector<ShapeHandle> upstreams;
+      ShapeHandle matrix;
+      TF_RETURN_IF_ERROR(c->input("upstreams", &upstreams));
+      TF_RETURN_IF_ERROR(c->WithRank(upstreams[0], 2, &matrix));
+      const DimensionHandle touched = c->UnknownDim();
+      c->set_output(0, c->Vector(touched));
+      c->set_output(1, c->Matrix(touched, c->Dim(matrix, 1)));
+      return absl::OkStatus();
+    });
+
+// The gradient of the weights of one feature, on one table.
+REGISTER_OP("EmbagWeightsGrad")
+    .EMBAG_TABLES.EMBAG_FEATURES.EMBAG_UPSTREAMS.Output("gradient: T")
+    .SetIsStateful()
+    .SetShapeFn([](InferenceContext* c) {
+      std::vector<ShapeHandle> weights;
+      TF_RETURN_IF_ERROR(c->input("weights", &weights));
+      c->set_output(0, weights[0]);
+      return absl::OkStatus();
+    });
+
+// EmbagTableGrad and an optimizer's step in one, for M tables. `slots` holds each table's state in
+// turn. `settings` holds the weight decay, the rate and the rule's own (cc/core/rules.h).
+REGISTER_OP("EmbagUpdate")
+    .Input("tables: M * resource")
+    .Input("slots: S * resource")
+    .EMBAG_FEATURES.EMBAG_UPSTREAMS.Input("settings: T")
+    .Input("step: int64")
+    .Attr("M: int >= 1")
+    .Attr("S: int >= 0")
+    .Attr("storage: {'float32', 'float64', 'float16', 'bfloat16'}")
+    .Attr("rule: string")
+    .Attr("seed: int")
+    .Attr("first_rows: list(int)")
+    .Attr("round_sums: list(bool)")
+    .SetShapeFn([](InferenceContext*) { return absl::OkStatus(); });
+
+}  // namespace
+}  // namespace embag
