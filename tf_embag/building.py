@@ -6,75 +6,156 @@ setup.py runs this file without importing the package, so it uses the standard l
 from __future__ import annotations
 
 import hashlib
+import importlib.util
 import json
 import os
 import platform
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
+import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
-COMMON_FLAGS = ["-std=c++17", "-fPIC", "-DNDEBUG", "-fvisibility=hidden"]
-# No contraction, so that every instruction set gives the same bits. Without errno and traps the
-# compiler may vectorise square roots and selects.
-CORE_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi"]
-_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-INSTRUCTION_SETS = {
-    "baseline": [],
-    "avx2": _AVX2,
-    "avx512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],
-}
+# A file that includes TensorFlow's headers takes 700 MB to compile.
+_MOST_JOBS = 4
+
+_DESCRIBE_TENSORFLOW = """
+import json, tensorflow as tf
+c = tf.sysconfig
+print(json.dumps([c.get_lib(), tf.__version__, c.get_compile_flags(), c.get_link_flags()]))
+"""
 
 
-@dataclass(frozen=True)
-class TensorFlow:
+class MissingToolError(RuntimeError):
+    """There is no TensorFlow or no compiler to build with."""
+
+
+class TensorFlow(NamedTuple):
     folder: Path
     version: str
+    compile_flags: list[str]
+    link_flags: list[str]
 
 
-def build(root: Path, library: Path, objects: Path, tensorflow: TensorFlow) -> None:
-    """Builds `library` from the sources under `root/cc`, reusing what is current in `objects`."""
-    compiler = shlex.split(os.environ.get("CXX", "c++"))
+class Unit(NamedTuple):
+    """One run of the compiler."""
+
+    source: Path
+    flags: list[str]
+    instruction_set: str | None = None  # for kernels.cc
+    tensorflow: TensorFlow | None = None  # if the source includes its headers
+
+
+def find_tensorflow() -> TensorFlow:
+    """The TensorFlow that this Python imports, even where pip's build isolation hides it."""
+    environment = dict(os.environ, TF_CPP_MIN_LOG_LEVEL="3")
+    if not importlib.util.find_spec("tensorflow"):
+        for isolating in ("PYTHONPATH", "PYTHONNOUSERSITE"):
+            environment.pop(isolating, None)
+    command = [sys.executable, "-P", "-c", _DESCRIBE_TENSORFLOW]
+    answer = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if answer.returncode:
+        raise MissingToolError(
+            f"{sys.executable} cannot import TensorFlow. Install `tensorflow` or `tensorflow-cpu` "
+            f"first; uv and Poetry also need `--no-build-isolation`.\n{answer.stderr}"
+        )
+    folder, *rest = json.loads(answer.stdout.splitlines()[-1])
+    return TensorFlow(Path(folder), *rest)
+
+
+def find_compiler() -> list[str]:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
     if not shutil.which(compiler[0]):
-        raise RuntimeError(f"No C++ compiler '{compiler[0]}': install g++, or set CXX.")
-    include = ["-isystem", str(tensorflow.folder / "include")]
-    op_flags = ["-O1", "-Wno-deprecated-declarations", *include, "-D_GLIBCXX_USE_CXX11_ABI=1", "-DEIGEN_MAX_ALIGN_BYTES=64"]
-    units = [(source, op_flags) for source in sorted(root.glob("cc/ops/*.cc"))]
-    for source in sorted(root.glob("cc/core/*.cc")):
-        if source.name != "kernels.cc":
-            units.append((source, CORE_FLAGS))
-            continue
-        for name, flags in INSTRUCTION_SETS.items():
-            if name == "baseline" or platform.machine() == "x86_64":
-                units.append((source, [*CORE_FLAGS, *flags, f"-DEMBAG_ISA={name}"]))
+        raise MissingToolError(
+            f"There is no C++ compiler '{compiler[0]}'. Install one (Debian and Ubuntu: "
+            "`apt install g++`; Fedora: `dnf install gcc-c++`), or name it in CXX."
+        )
+    return compiler
+
+
+def build(
+    root: Path, library: Path, objects: Path, tensorflow: TensorFlow, cuda: bool = False
+) -> None:
+    """Builds `library` from the sources under `root/cc`, reusing what is current in `objects`."""
+    flags = _flags(root)
+    op_flags = [*flags["COMMON_FLAGS"], *flags["OP_FLAGS"]]
+    ops = [Unit(source, op_flags, None, tensorflow) for source in sorted(root.glob("cc/ops/*.cc"))]
+    objects.mkdir(parents=True, exist_ok=True)
+    cuda_objects, cuda_flags = [], []
+    if cuda:  # first, since it is the likeliest to lack a tool
+        module = runpy.run_path(str(Path(__file__).with_name("building_cuda.py")))
+        cuda_objects, cuda_flags = module["compile_cuda"](root, objects, tensorflow)
+    compiled = compile_units(root, [*ops, *core_units(root)], objects)
+    inputs = [*compiled, *cuda_objects, *cuda_flags, *tensorflow.link_flags]
+    if shutil.which("ld.gold"):  # five times faster on TensorFlow's library
+        inputs.append("-fuse-ld=gold")
+    _write(library, [*find_compiler(), "-shared", *inputs])
+    record = {"tensorflow": tensorflow.version, "cuda": cuda}
+    library.with_suffix(".json").write_text(json.dumps(record))
+
+
+def core_units(root: Path) -> list[Unit]:
+    flags = _flags(root)
+    core = [*flags["COMMON_FLAGS"], *flags["CORE_FLAGS"]]
+    kernels = root / "cc/core/kernels.cc"
+    units = [
+        Unit(kernels, [*core, *own, f"-DEMBAG_ISA={name}"], name)
+        for name, own in flags["INSTRUCTION_SETS"].items()
+        if name == "baseline" or platform.machine() == "x86_64"
+    ]
+    others = sorted(set(root.glob("cc/core/*.cc")) - {kernels})
+    return units + [Unit(source, core) for source in others]
+
+
+def compile_units(root: Path, units: list[Unit], objects: Path) -> list[Path]:
+    """Gives each unit's object file, which is named for all that it was made from."""
+    compiler = find_compiler()
+    release = subprocess.check_output([*compiler, "--version"])
     objects.mkdir(parents=True, exist_ok=True)
 
-    def compile_unit(unit: tuple[Path, list[str]]) -> Path:
-        source, flags = unit
-        command = [*compiler, *COMMON_FLAGS, *flags, f"-I{root}", "-c", str(source)]
-        inputs = [*command, tensorflow.version, *_texts(root, source, set())]
-        output = objects / f"{source.stem}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}.o"
+    def compile_unit(unit: Unit) -> Path:
+        command = [*compiler, *unit.flags]
+        # No path is part of the name, so that checkouts and environments can share a folder.
+        inputs = [release, *command, *_texts(root, unit.source, set())]
+        if unit.tensorflow:
+            flags = unit.tensorflow.compile_flags
+            inputs += [unit.tensorflow.version, *(f for f in flags if not f.startswith("-I"))]
+            command += [re.sub("^-I", "-isystem", flag) for flag in flags]
+        digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
+        output = objects / f"{unit.source.stem}-{digest}.o"
         if not output.exists():
-            subprocess.run([*command, "-o", f"{output}.part"], check=True)
-            os.replace(f"{output}.part", output)
+            _write(output, [*command, f"-I{root}", "-c", unit.source])
         return output
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        compiled = [str(path) for path in pool.map(compile_unit, units)]
-    link = [f"-L{tensorflow.folder}", "-l:libtensorflow_framework.so.2"]
-    link += ["-fuse-ld=gold"] if shutil.which("ld.gold") else []
-    subprocess.run([*compiler, "-shared", *compiled, *link, "-o", f"{library}.part"], check=True)
-    os.replace(f"{library}.part", library)  # a running process keeps the old one
-    library.with_suffix(".json").write_text(json.dumps({"tensorflow": tensorflow.version}))
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_JOBS)) as pool:
+        return list(pool.map(compile_unit, units))
+
+
+def object_folder(default: Path) -> Path:
+    return Path(os.environ.get("TF_EMBAG_OBJECTS") or default)
+
+
+def _flags(root: Path) -> dict[str, Any]:
+    return runpy.run_path(str(root / "cc/flags.bzl"))
+
+
+def _write(output: Path, command: list[Any]) -> None:
+    """Replaces `output` whole or not at all. A process that has loaded the old one keeps it."""
+    with tempfile.TemporaryDirectory(dir=output.parent) as folder:
+        draft = Path(folder, output.name)
+        subprocess.run([*command, "-o", draft], check=True)
+        draft.replace(output)
 
 
 def _texts(root: Path, source: Path, seen: set[str]) -> list[str]:
     """The source, and each of our headers that it reaches."""
-    texts = [source.read_text()]
-    for header in re.findall(r'#include "(cc/.+)"', texts[0]):
+    texts = [source.read_text(encoding="utf-8")]
+    for header in re.findall(r'#include "(cc/[^"]+)"', texts[0]):
         if header not in seen:
             seen.add(header)
             texts += _texts(root, root / header, seen)

@@ -1,0 +1,61 @@
+# Each target works alone in a fresh clone: it makes the virtual environment that it needs.
+
+PYTHON ?= python3
+VENV ?= .venv
+# Installed only into an environment that has none. tensorflow-cpu is published for x86-64 alone.
+TENSORFLOW ?= $(if $(filter x86_64,$(shell uname -m)),tensorflow-cpu,tensorflow)>=2.17,<2.23
+export TF_EMBAG_OBJECTS ?= $(CURDIR)/build/objects
+export TF_CPP_MIN_LOG_LEVEL ?= 2
+export CXX
+
+BIN := $(VENV)/bin
+LIBRARY := tf_embag/_embag_ops.so
+PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4
+
+.PHONY: demo test test-slow sanitize bench lint compiler
+.NOTPARALLEL:
+
+demo: $(VENV)/has-examples $(LIBRARY)
+	$(BIN)/python examples/recommender.py
+
+test: $(VENV)/has-test $(LIBRARY)
+	$(BIN)/python cc/tests/run.py
+	$(PYTEST) -m "not slow"
+
+# One at a time: they start clusters, and some need gigabytes.
+test-slow: $(VENV)/has-test $(VENV)/has-notebooks $(LIBRARY)
+	$(BIN)/python -m pytest -m slow --durations=10
+
+sanitize: compiler
+	$(PYTHON) cc/tests/run.py --sanitize=address,undefined
+	$(PYTHON) cc/tests/run.py --sanitize=thread
+
+bench: $(VENV)/has-bench $(LIBRARY)
+	$(BIN)/python benchmarks/run_all.py
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	git ls-files '*.cc' '*.h' '*.cu' '*.cuh' | xargs $(BIN)/clang-format --dry-run --Werror
+
+compiler:
+	@command -v $(firstword $(CXX)) >/dev/null || { \
+	  echo "There is no C++ compiler '$(firstword $(CXX))'. Install one (Debian and Ubuntu:" \
+	    "apt install g++; Fedora: dnf install gcc-c++), or name it in CXX." >&2; exit 1; }
+
+$(VENV)/has-tensorflow: | compiler
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
+	  "tf_embag needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -c 'import importlib.util as u; exit(not u.find_spec("tensorflow"))' || \
+	  $(BIN)/pip install --quiet '$(TENSORFLOW)'
+	@touch $@
+
+# has-NAME: the package is installed with its extra NAME.
+$(VENV)/has-%: pyproject.toml $(VENV)/has-tensorflow | compiler
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	@touch $@
+
+$(LIBRARY): $(wildcard cc/flags.bzl cc/core/* cc/ops/* cc/cuda/*) | compiler
+	$(BIN)/python -m tf_embag rebuild
