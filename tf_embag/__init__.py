@@ -1,9 +1,13 @@
 """A fast, exact embedding bag for TensorFlow and Keras 3."""
 
+from tf_embag import environment  # noqa: F401  (first: it checks for TensorFlow and Keras's backend)
+
+# isort: split
 from tf_embag import initializers, layers, optimizers, quantization, text
 from tf_embag.backends.choice import backend, runtime
 from tf_embag.batch import lookup_batch
 from tf_embag.checkpoints import checkpoint
+from tf_embag.exporting import export
 from tf_embag.inputs import from_multi_hot, pad
 from tf_embag.limits import NO_ID
 from tf_embag.lookup import embedding_bag, take_grad
@@ -19,6 +23,7 @@ __all__ = [
     "backend",
     "checkpoint",
     "embedding_bag",
+    "export",
     "from_multi_hot",
     "initializers",
     "layers",

@@ -106,6 +106,8 @@ def _to_bags(name: str, layout: Any, ids: Any, weights: Any, shape: Any, rows: i
         layout = tf.zeros(layout.shape, tf.int64)
     layout, weights = tf.cast(layout, tf.int64), _weights(name, weights, ids)
     shape = _batch_shape(name, shape)
+    if layout.shape[0] == 0:  # empty at any rank
+        layout = tf.zeros([0], tf.int64)
     if layout.shape.rank == 1:
         return _from_splits(name, layout, ids, weights, shape)
     if shape is None or layout.shape[1] not in (None, len(shape) + 1):
@@ -113,6 +115,8 @@ def _to_bags(name: str, layout: Any, ids: Any, weights: Any, shape: Any, rows: i
             f"Feature {name} has sample indices of shape {layout.shape}, so batch_shapes[{name}] "
             f"must give a size for each of their columns but the last; got {shape}."
         )
+    if layout.shape[0] is None:  # may turn out to be empty
+        layout = _or_one_each(layout, ids, shape)
     passed = checks.require(
         tf.shape(layout)[0] == tf.size(ids),
         f"Feature '{name}' has {{indices}} sample indices for {{ids}} ids; it needs one for each.",
@@ -120,6 +124,16 @@ def _to_bags(name: str, layout: Any, ids: Any, weights: Any, shape: Any, rows: i
     )
     layout = tf.ensure_shape(checks.after(passed, layout), [None, len(shape) + 1])
     return from_coordinates(name, layout, ids, shape, weights)
+
+
+def _or_one_each(indices: tf.Tensor, ids: tf.Tensor, shape: list[Any]) -> tf.Tensor:
+    """The sample indices, or if there are none, those that give each id a bag of its own."""
+    bag = tf.range(tf.cast(size(indices) == 0, tf.int64) * size(ids))
+    columns = [tf.zeros_like(bag)]
+    for dim in reversed(shape[1:]):
+        dim = tf.maximum(tf.cast(dim, tf.int64), 1)
+        bag, columns = bag // dim, [bag % dim, *columns]
+    return tf.concat([indices, tf.stack([bag, *columns] if shape else [bag], 1)], 0)
 
 
 def _from_splits(name: str, splits: tf.Tensor, ids: tf.Tensor, weights: Any, shape: Any) -> Bags:
@@ -165,7 +179,7 @@ def _weights(name: str, weights: Any, ids: tf.Tensor) -> tf.Tensor | None:
         weights = tf.concat([weights, tf.ones([missing], weights.dtype)], 0)
     passed = checks.require(
         tf.size(weights) == tf.size(ids),
-        f"Feature '{name}' has {{weights}} weights for {{ids}} ids; it needs one for each, or none.",
+        f"Feature '{name}' has {{weights}} weights for {{ids}} ids: give one for each, or none.",
         lambda: {"weights": tf.size(weights), "ids": tf.size(ids)},
     )
     return checks.after(passed, weights)

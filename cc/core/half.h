@@ -29,8 +29,8 @@ EMBAG_INLINE float Widen(Float16 x) {
   const uint32_t bits = static_cast<uint32_t>(x), size = bits & 0x7fff;
   const uint32_t normal = (size << 13) + (size >= 0x7c00 ? 224u << 23 : 112u << 23);
   const float subnormal = static_cast<float>(static_cast<int32_t>(size)) * 0x1p-24f;
-  return BitCast<float>((size < 0x400 ? BitCast<uint32_t>(subnormal) : normal) |
-                        (bits & 0x8000) << 16);
+  return BitCast<float>((size < 0x400 ? BitCast<uint32_t>(subnormal) : normal) | (bits & 0x8000)
+                                                                                     << 16);
 }
 
 // To the nearest, ties to even.

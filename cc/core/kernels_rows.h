@@ -8,7 +8,8 @@ namespace {
 
 bool AllKept(const int64_t* ids, int64_t count, int64_t rows, int64_t padding) {
   int64_t others = 0;
-  for (int64_t i = 0; i < count; ++i) others |= (ids[i] < 0) | (ids[i] >= rows) | (ids[i] == padding);
+  for (int64_t i = 0; i < count; ++i)
+    others |= (ids[i] < 0) | (ids[i] >= rows) | (ids[i] == padding);
   return !others;
 }
 

@@ -31,7 +31,9 @@ void SumPanel(const SumJob<A>& job, const Panel<A>& panel, int64_t first_bag, in
   using Row = Reader<kStorage>;
   constexpr int kStep = kLanes * Row::kBits / 8;
   constexpr int kLines = (kVectors * kLanes * Row::kBits + 511) / 512;
-  constexpr int kAhead = kLinesAhead / kLines < 8 ? 8 : kLinesAhead / kLines > MOST ? MOST : kLinesAhead / kLines;
+  constexpr int kAhead = kLinesAhead / kLines < 8      ? 8
+                         : kLinesAhead / kLines > MOST ? MOST
+                                                       : kLinesAhead / kLines;
   const int64_t skipped = panel.column * Row::kBits / 8, row_bytes = job.row_bytes;
   const int64_t last_column = panel.columns - kLanes, last = last_column * Row::kBits / 8;
   const int64_t row_end = row_bytes - skipped, last_id = job.end - 1;

@@ -38,7 +38,8 @@ class Summer {
 template <typename A>
 class RowReader {
  public:
-  explicit RowReader(const Table& table) : table_(table), copy_(table.storage, false, table.width) {}
+  explicit RowReader(const Table& table)
+      : table_(table), copy_(table.storage, false, table.width) {}
 
   void Prefetch(int64_t row) const { embag::Prefetch(Address(row), table_.row_bytes()); }
 

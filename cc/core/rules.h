@@ -18,8 +18,14 @@ struct RuleInfo {
 
 // In the order of Rule.
 constexpr RuleInfo kRules[] = {
-    {"sgd", 0, 0},     {"momentum", 1, 1},        {"nesterov", 1, 1}, {"adagrad", 1, 1},
-    {"rowwise_adagrad", 1, 1}, {"adam", 2, 4},    {"amsgrad", 3, 4},  {"ftrl", 2, 4},
+    {"sgd", 0, 0},
+    {"momentum", 1, 1},
+    {"nesterov", 1, 1},
+    {"adagrad", 1, 1},
+    {"rowwise_adagrad", 1, 1},
+    {"adam", 2, 4},
+    {"amsgrad", 3, 4},
+    {"ftrl", 2, 4},
 };
 constexpr int kMaxSlots = 3;
 

@@ -1,6 +1,7 @@
 #include "cc/core/update.h"
 
 #include <cstdlib>
+
 #include "cc/core/row_gradients.h"
 
 namespace embag {
@@ -46,8 +47,15 @@ Error Update(const Batch<A>& batch, const std::vector<Upstream<A>>& upstreams,
   gradients.ForEach([&](int t) {
     const Table& table = batch.tables[t];
     const TableState<A>& state = states[t];
-    UpdateJob<A> job = {static_cast<char*>(table.data), table.width, {}, state.slot_width,
-                        step.settings, state.round_sums, step.seed, step.number, state.first_row};
+    UpdateJob<A> job = {static_cast<char*>(table.data),
+                        table.width,
+                        {},
+                        state.slot_width,
+                        step.settings,
+                        state.round_sums,
+                        step.seed,
+                        step.number,
+                        state.first_row};
     std::copy_n(state.slots, kMaxSlots, job.slots);
     return Updater<A>{job, ActiveKernels<A>().update_row(table.storage, step.rule),
                       gradients.groups(t).rows.get(), table.row_bytes(),

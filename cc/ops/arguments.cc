@@ -154,7 +154,8 @@ absl::Status FeatureArguments::ReadUpstreams(OpKernelContext* c, const Batch<A>&
     } else if (table.combiner == Combiner::kMax) {
       TF_RETURN_IF_ERROR(Expect(winners[f], {feature.bags, table.width}, "winners", feature.name));
     }
-    upstreams->push_back({DataOf<A>(values[f]), DataOf<A>(divisors[f]), DataOf<int32_t>(winners[f])});
+    upstreams->push_back(
+        {DataOf<A>(values[f]), DataOf<A>(divisors[f]), DataOf<int32_t>(winners[f])});
   }
   return absl::OkStatus();
 }

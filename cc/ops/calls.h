@@ -90,7 +90,8 @@ struct TableGradCall {
   }
 
   template <typename A>
-  absl::Status Read(OpKernelContext* c, Batch<A>* batch, std::vector<Upstream<A>>* upstreams) const {
+  absl::Status Read(OpKernelContext* c, Batch<A>* batch,
+                    std::vector<Upstream<A>>* upstreams) const {
     tensorflow::OpInputList values;
     TF_RETURN_IF_ERROR(c->input_list("upstreams", &values));
     const Tensor& rows = c->input(c->num_inputs() - 1);
@@ -200,7 +201,9 @@ class UpdateCall {
                      "step; got ", settings.NumElements(), " and ", number.NumElements(), ".");
     }
     const A* const values = static_cast<const A*>(settings.data());
-    *step = {rule(), {values[0], values[1]}, *static_cast<const int64_t*>(number.data()),
+    *step = {rule(),
+             {values[0], values[1]},
+             *static_cast<const int64_t*>(number.data()),
              static_cast<uint32_t>(seed_)};
     std::copy_n(values + 2, rule_->settings, step->settings.own);
     return absl::OkStatus();

@@ -104,12 +104,12 @@ absl::Status UpdateTables(const UpdateCall& call, OpKernelContext* c) {
   return ToStatus(Update(a.batch, a.upstreams, a.states, a.step, ThreadsOf(c)));
 }
 
-#define EMBAG_REGISTER(name, Call, run, A)                                          \
+#define EMBAG_REGISTER(name, Call, run, A)                                                  \
   REGISTER_KERNEL_BUILDER(Name(name).Device(tensorflow::DEVICE_CPU).TypeConstraint<A>("T"), \
                           Kernel<Call, run<A>>)
-#define EMBAG_REGISTER_ALL(A)                                         \
-  EMBAG_REGISTER("EmbagLookup", LookupCall, Lookup, A);               \
-  EMBAG_REGISTER("EmbagTableGrad", TableGradCall, TableGrad, A);      \
+#define EMBAG_REGISTER_ALL(A)                                          \
+  EMBAG_REGISTER("EmbagLookup", LookupCall, Lookup, A);                \
+  EMBAG_REGISTER("EmbagTableGrad", TableGradCall, TableGrad, A);       \
   EMBAG_REGISTER("EmbagWeightsGrad", WeightsGradCall, WeightsGrad, A); \
   EMBAG_REGISTER("EmbagUpdate", UpdateCall, UpdateTables, A)
 

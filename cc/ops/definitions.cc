@@ -11,31 +11,31 @@ using tensorflow::shape_inference::ShapeHandle;
 
 // N features, of which feature f reads table table_ids[f]. T is the type of the arithmetic. The
 // weights of a feature that is not `weighted` are ignored. A padding of -2^63 means none.
-#define EMBAG_FEATURES                      \
-  Input("ids: Tids")                        \
-      .Input("splits: N * int64")           \
-      .Input("weights: N * T")              \
-      .Attr("N: int >= 1")                  \
-      .Attr("T: {float, double}")           \
-      .Attr("Tids: list({int32, int64})")   \
-      .Attr("table_ids: list(int)")         \
-      .Attr("weighted: list(bool)")         \
-      .Attr("feature_names: list(string)")  \
-      .Attr("table_names: list(string)")    \
-      .Attr("combiners: list(string)")      \
-      .Attr("paddings: list(int)")          \
+#define EMBAG_FEATURES                       \
+  Input("ids: Tids")                         \
+      .Input("splits: N * int64")            \
+      .Input("weights: N * T")               \
+      .Attr("N: int >= 1")                   \
+      .Attr("T: {float, double}")            \
+      .Attr("Tids: list({int32, int64})")    \
+      .Attr("table_ids: list(int)")          \
+      .Attr("weighted: list(bool)")          \
+      .Attr("feature_names: list(string)")   \
+      .Attr("table_names: list(string)")     \
+      .Attr("combiners: list(string)")       \
+      .Attr("paddings: list(int)")           \
       .Attr("skip_out_of_range: list(bool)") \
       .Attr("scale_by_frequency: list(bool)")
 
 // Tables to read, each a tensor or a variable's handle. `rows` and `widths` are -1 where unknown.
 // The norms are decimal text, which keeps double precision; a max_norm of "inf" means none.
-#define EMBAG_TABLES                                                                 \
-  Input("tables: Ttables")                                                           \
-      .Attr("Ttables: list({resource, float, double, half, bfloat16, uint8})")       \
+#define EMBAG_TABLES                                                                  \
+  Input("tables: Ttables")                                                            \
+      .Attr("Ttables: list({resource, float, double, half, bfloat16, uint8})")        \
       .Attr("storage: {'float32', 'float64', 'float16', 'bfloat16', 'int8', 'int4'}") \
-      .Attr("rows: list(int)")                                                       \
-      .Attr("widths: list(int)")                                                     \
-      .Attr("max_norms: list(string)")                                               \
+      .Attr("rows: list(int)")                                                        \
+      .Attr("widths: list(int)")                                                      \
+      .Attr("max_norms: list(string)")                                                \
       .Attr("norm_types: list(string)")
 
 // The gradient of each feature's `pooled`, and the other outputs of its EmbagLookup.

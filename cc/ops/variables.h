@@ -20,7 +20,8 @@ class LockedInputs {
   LockedInputs(const LockedInputs&) = delete;
 
   ~LockedInputs() TF_NO_THREAD_SAFETY_ANALYSIS {
-    for (tensorflow::mutex* lock : locks_) access_ == kRead ? lock->unlock_shared() : lock->unlock();
+    for (tensorflow::mutex* lock : locks_)
+      access_ == kRead ? lock->unlock_shared() : lock->unlock();
   }
 
   absl::Status Lock(size_t count) TF_NO_THREAD_SAFETY_ANALYSIS {

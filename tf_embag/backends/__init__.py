@@ -35,6 +35,11 @@ def pool(features: list[Feature], strict_divisors: bool, zeros: bool) -> list[tf
     return [outputs[i] for i in range(len(features))]
 
 
+def pool_max(feature: Feature) -> tuple[tf.Tensor, tf.Tensor]:
+    """For the "max" combiner: the result, and the position among the ids of each value's winner."""
+    return (native if _native_device(feature.source.values) else portable).pool_max(feature)
+
+
 def checked(features: list[Feature], strict_divisors: bool) -> list[Feature]:
     """The features, whose ids become available only once all of them are known to be good."""
     passed = [check for feature in features for check in screen(feature, strict_divisors).passed]
@@ -53,13 +58,13 @@ def update(targets: list[Target], step: Step) -> None:
 
 def sum_repeats(name: str, gradient: tf.IndexedSlices, rows: int, device: str) -> tf.IndexedSlices:
     """The same gradient in the math type, with at most one non-zero slice for each row."""
-    run = native_update.sum_repeats if is_native(device) else portable_update.sum_repeats
-    return run(name, gradient, rows)
+    backend = native_update if is_native(device, gradient.dtype.name) else portable_update
+    return backend.sum_repeats(name, gradient, rows)
 
 
 def _native_device(values: Any) -> tuple[str] | None:
     device = device_of(values)
-    return (device,) if is_native(device) else None
+    return (device,) if is_native(device, values.dtype.name) else None
 
 
 def _partition(sources: Iterable[Source]) -> dict[Any, list[int]]:

@@ -7,6 +7,12 @@ import math
 import tensorflow as tf
 
 
+def divide_by_scale(values: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+    """XLA multiplies by the reciprocal, which for a huge scale would be flushed to zero."""
+    shrink = tf.where(scale > 2.0**100, tf.cast(2.0**-8, scale.dtype), tf.ones_like(scale))
+    return values * shrink / (scale * shrink)
+
+
 def clip_rows(rows: tf.Tensor, max_norm: float, norm_type: float) -> tf.Tensor:
     """Scales each finite row of `[n, width]` down to `max_norm`, without overflow."""
     if max_norm > rows.dtype.max:
@@ -15,7 +21,7 @@ def clip_rows(rows: tf.Tensor, max_norm: float, norm_type: float) -> tf.Tensor:
     # The result is the same for any scale, so the scale needs no gradient.
     scale = tf.stop_gradient(tf.reduce_max(tf.abs(rows), 1, keepdims=True))
     usable = tf.reduce_all(tf.math.is_finite(rows), 1, keepdims=True) & (scale > 0)
-    unit = tf.where(usable, rows, one) / tf.where(usable, scale, one)
+    unit = divide_by_scale(tf.where(usable, rows, one), tf.where(usable, scale, one))
     if math.isinf(norm_type):
         factor = max_norm / tf.reduce_max(tf.abs(unit), 1, keepdims=True)
     else:

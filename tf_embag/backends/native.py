@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from tf_embag import _internals
 from tf_embag.backends import library
-from tf_embag.backends.source import Feature, Source, sources_of
 from tf_embag.backends.op_call import NO_PADDING
+from tf_embag.backends.source import Feature, Source, sources_of
 
 
 def pool(features: list[Feature], strict_divisors: bool, zeros: bool) -> list[tf.Tensor]:
