@@ -1,6 +1,6 @@
 """Tables packed to 8 or 4 bits a value, in PyTorch's byte layout.
 
-A row holds its codes, then a scale and a minimum, little-endian; a value is code × scale + minimum.
+A row holds its codes, then a scale and a minimum, little-endian; a value is code * scale + minimum.
 
 | mode | codes | scale and minimum |
 |---|---|---|

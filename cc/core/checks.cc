@@ -72,6 +72,16 @@ Error FindBadId(const Batch<A>& batch) {
   return {};
 }
 
+template <typename A>
+Error ZeroDivisorAt(const Batch<A>& batch, int feature, int64_t bag) {
+  const bool mean = batch.tables[batch.features[feature].table].combiner == Combiner::kMean;
+  return Text("The weights of bag ", bag, " of feature '", batch.features[feature].name,
+              "' give the '", mean ? "mean" : "sqrtn", "' combiner a zero divisor. Correct the ",
+              "weights, or use 'sum'.");
+}
+
+template Error ZeroDivisorAt(const Batch<float>&, int, int64_t);
+template Error ZeroDivisorAt(const Batch<double>&, int, int64_t);
 template Error CheckSizes(const Batch<float>&);
 template Error CheckSizes(const Batch<double>&);
 template Error CheckLayout(const Batch<float>&);

@@ -26,4 +26,7 @@ Error CheckLayout(const Batch<A>& batch);
 template <typename A>
 Error FindBadId(const Batch<A>& batch);
 
+template <typename A>
+Error ZeroDivisorAt(const Batch<A>& batch, int feature, int64_t bag);
+
 }  // namespace embag

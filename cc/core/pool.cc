@@ -106,11 +106,7 @@ class Pooler {
   Error error() const {
     if (saw_bad_id_) return FindBadId(batch_);
     if (zero_divisor_ == kNowhere) return {};
-    const Feature<A>& feature = batch_.features[zero_divisor_ >> 32];
-    const bool mean = batch_.tables[feature.table].combiner == Combiner::kMean;
-    return Text("The weights of bag ", zero_divisor_ & 0xffffffff, " of feature '", feature.name,
-                "' give the '", mean ? "mean" : "sqrtn", "' combiner a zero divisor. Correct the ",
-                "weights, or use 'sum'.");
+    return ZeroDivisorAt(batch_, zero_divisor_ >> 32, zero_divisor_ & 0xffffffff);
   }
 
  private:

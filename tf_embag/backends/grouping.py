@@ -11,7 +11,7 @@ from tf_embag import _internals
 
 @dataclass(frozen=True)
 class Groups:
-    """A slot for each distinct id. With static shapes there are spare slots, which mirror slot 0."""
+    """A slot for each distinct id. Static shapes leave spare slots, which mirror slot 0."""
 
     rows: tf.Tensor  # [slots]
     slot_of_id: tf.Tensor  # [n]

@@ -40,6 +40,19 @@ def pool(features: list[Feature], strict_divisors: bool, zeros: bool) -> list[tf
     return [outputs[i] for i in range(len(features))]
 
 
+def pool_max(feature: Feature) -> tuple[tf.Tensor, tf.Tensor]:
+    source, bags = feature
+    screened = screen(feature)
+    ids = checks.after(screened.passed, _row_numbers(source, [bags.ids], screened.kept))
+    rows = _read(source, ids, screened.kept)
+    values = rows if bags.weights is None else rows * tf.cast(bags.weights, rows.dtype)[:, None]
+    count = tf.size(screened.spoilt)
+    bag = tf.where(screened.kept, screened.bag, count)
+    positions = tf.where(_winners(values, bag, count + 1), tf.range(tf.size(ids))[:, None], -1)
+    winners = tf.math.unsorted_segment_max(positions, bag, count + 1)[:-1]
+    return _combine(feature, screened, rows), tf.maximum(winners, -1)
+
+
 def _row_numbers(source: Source, ids: list[tf.Tensor], kept: tf.Tensor) -> tf.Tensor:
     """The kept ids, and row 0 in place of the others; int32, which TPUs prefer, where it fits."""
     dtype = tf.int32 if source.rows is not None and source.rows < 2**31 else tf.int64
@@ -98,7 +111,7 @@ def _combine(feature: Feature, screened: Screened, rows: tf.Tensor) -> tf.Tensor
     if feature.source.options.combiner == "max":
         wins = _winners(rows if weights is None else rows * weights, bag, count + 1)
         rows = tf.where(wins, rows, zero)
-        if weights is not None:  # masked on both sides, since 0 × inf is NaN
+        if weights is not None:  # masked on both sides, since 0 * inf is NaN
             rows *= tf.where(wins, weights, zero)
     elif weights is not None:
         rows *= weights

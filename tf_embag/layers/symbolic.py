@@ -16,7 +16,7 @@ def output_shape(table: Table, ids_shape: Any, offsets_shape: Any = None) -> tup
     if not shape:
         raise ValueError(f"The ids for table '{table.name}' are a scalar; they need an axis.")
     if offsets_shape is not None:
-        offsets = tuple(offsets_shape)[0]
+        offsets = offsets_shape[0]
         shape = (offsets and offsets - table.options.include_last_offset, None)
     pooled = table.options.combiner is not None and len(shape) > 1
     return (*(shape[:-1] if pooled else shape), table.output_dim)
