@@ -47,10 +47,25 @@ def median_seconds(runs: list[Callable[[], object]], rounds: int) -> list[float]
     return [statistics.median(found[1:]) for found in times]
 
 
+def dataset_runner(layer: keras.Layer, batches: list[tf.Tensor]) -> Callable[[], object]:
+    """Times a pipeline that is already running, as it is for all but an epoch's first step."""
+    options = tf.data.Options()
+    # Prefetching would go on working during the other layer's turn.
+    options.experimental_optimization.inject_prefetch = False
+    dataset = tf.data.Dataset.from_tensor_slices(tf.stack(batches)).repeat().map(layer)
+    iterator = iter(dataset.with_options(options))
+
+    @tf.function
+    def run() -> None:
+        for _ in tf.range(len(batches)):
+            next(iterator)
+
+    return run
+
+
 def runner(layer: keras.Layer, mode: str, batches: list[tf.Tensor]) -> Callable[[], object]:
     if mode == "tf.data":
-        dataset = tf.data.Dataset.from_tensor_slices(tf.stack(batches)).map(layer)
-        return tf.function(lambda: dataset.reduce(0, lambda count, _: count + 1))
+        return dataset_runner(layer, batches)
     function = tf.function(layer) if mode == "tf.function" else layer
     return lambda: [function(batch) for batch in batches]
 
@@ -86,8 +101,7 @@ def race(
         )
 
 
-def time_adapt(count: int) -> None:
-    texts = sentences(count, string.ascii_lowercase, distinct_words=count)
+def time_adapt(texts: list[str]) -> None:
     tokenizer = Tokenizer()
     (seconds,) = median_seconds([lambda: tokenizer.adapt(texts, verbose=False)], rounds=1)
     megabytes = sum(map(len, texts)) / 1e6
@@ -108,8 +122,9 @@ def main() -> None:
     race("Cyrillic words", sentences(TEXTS, CYRILLIC), 1, rounds, standardize=unicode_standardize)
 
     print("\n| Text, MB | Distinct words | `adapt`, s | s per MB |\n|---|---|---|---|")
+    corpus = sentences(400_000, string.ascii_lowercase, distinct_words=400_000)
     for count in (25_000, 100_000, 400_000):
-        time_adapt(count)
+        time_adapt(corpus[:count])
 
 
 if __name__ == "__main__":

@@ -1,17 +1,10 @@
-"""Ragged operations in linear time.
+"""Ragged filtering in linear space.
 
-TensorFlow's own go through `tf.repeat`, which takes memory for rows times the longest row: one very
-long text in a large batch would exhaust it.
+TensorFlow's own goes through `tf.repeat`, which takes memory for rows times the longest row: one
+very long text in a large batch would exhaust it.
 """
 
 import tensorflow as tf
-
-
-def from_rows(values: tf.Tensor, rows: tf.Tensor, count: tf.Tensor) -> tf.RaggedTensor:
-    """Returns `count` rows, given the row of each value in rising order."""
-    lengths = tf.raw_ops.DenseBincount(input=rows, size=count, weights=tf.zeros([0], tf.int64))
-    splits = tf.pad(tf.cumsum(lengths), [[1, 0]])
-    return tf.RaggedTensor.from_row_splits(values, splits, validate=False)
 
 
 def keep(rows: tf.RaggedTensor, mask: tf.Tensor) -> tf.RaggedTensor:

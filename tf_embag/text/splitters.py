@@ -1,7 +1,6 @@
 """Splitters turn strings `[batch]` into ragged tokens `[batch, None]`, with TensorFlow ops."""
 
 import dataclasses
-import string
 from typing import Any
 
 import keras
@@ -11,11 +10,11 @@ from tf_embag.text import ragged
 from tf_embag.text.arguments import as_strings
 
 # Saved vocabularies depend on what separates words: to change it, add an option.
-_ASCII_SEPARATORS = "".join(map(chr, range(33))) + "\x7f" + string.punctuation
-# \p{Zs} is spelled out without the plain space, which needs no replacing and would be most matches.
-_SEPARATOR = (
-    r"[\p{P}\p{Cc}\p{Sm}\p{Sc}\p{Zl}\p{Zp}^`"
-    r"\x{a0}\x{1680}\x{2000}-\x{200b}\x{202f}\x{205f}\x{3000}\x{feff}\x{b4}]"
+# Each class is a category without its ASCII part, which `_words_in` sees to faster. NUL is here
+# because Unicode lower-casing stops at it.
+_UNICODE_SEPARATOR = "|".join(
+    [rf"[^\P{{{category}}}\x01-\x7f]" for category in ("P", "Z", "Cc", "Sm", "Sc")]
+    + [r"[\x{b4}\x{200b}\x{feff}]"]
 )
 
 
@@ -42,31 +41,27 @@ class Words:
     def tokenize(self, texts: Any) -> tf.RaggedTensor:
         """Splits strings `[batch]` into tokens `[batch, None]`."""
         texts = _as_batch(texts)
-        is_ascii = tf.strings.regex_full_match(texts, r"[\x00-\x7f]*")
-        others = tf.where(tf.logical_not(is_ascii))
+        joined = _joined(texts)
+
+        def with_unicode_rules() -> tuple[tf.Tensor, tf.Tensor]:
+            simplified = self._simplified(texts)
+            return simplified, _joined(simplified)
+
+        is_ascii = tf.reduce_max(tf.io.decode_raw(joined, tf.uint8)) < 128
+        texts, joined = tf.cond(is_ascii, lambda: (texts, joined), with_unicode_rules)
+        places, words = _words_in(tf.strings.lower(joined) if self.lowercase else joined)
+        text_ends = tf.cumsum(tf.cast(tf.strings.length(texts), tf.int64) + 1)
+        splits = tf.searchsorted(places, tf.pad(text_ends, [[1, 0]]), out_type=tf.int64)
+        return tf.RaggedTensor.from_row_splits(words, splits, validate=False)
+
+    def _simplified(self, texts: tf.Tensor) -> tf.Tensor:
+        """Does what lies beyond ASCII, which is slow, in the texts that need it."""
+        places = tf.where(tf.logical_not(tf.strings.regex_full_match(texts, r"[\x00-\x7f]*")))
+        chosen = tf.strings.regex_replace(tf.gather_nd(texts, places), _UNICODE_SEPARATOR, " ")
         if self.lowercase:
-            # For every text: Unicode lower-casing follows the locale, and in Turkish I is not i.
-            texts = tf.strings.lower(texts)
-
-        # Both ways give the same words. Unicode's rules take twice as long as ASCII's, and keeping
-        # them to the texts that need them pays as long as those are the fewer.
-        def split_all_as_unicode() -> tuple[tf.Tensor, tf.Tensor]:
-            return _split_at(self._with_spaces_between_words(texts), " ")
-
-        def split_most_as_ascii() -> tuple[tf.Tensor, tf.Tensor]:
-            spaced = self._with_spaces_between_words(tf.gather_nd(texts, others))
-            return _split_at(tf.tensor_scatter_nd_update(texts, others, spaced), _ASCII_SEPARATORS)
-
-        count = tf.size(texts, tf.int64)
-        rows, words = tf.cond(
-            2 * tf.size(others, tf.int64) > count, split_all_as_unicode, split_most_as_ascii
-        )
-        return ragged.from_rows(words, rows, count)
-
-    def _with_spaces_between_words(self, texts: tf.Tensor) -> tf.Tensor:
-        spaced = tf.strings.regex_replace(texts, _SEPARATOR, " ")
-        # Lower-casing stops at a NUL, so it has to follow the replacement.
-        return tf.strings.lower(spaced, encoding="utf-8") if self.lowercase else spaced
+            # ASCII goes first, as the Unicode op follows the locale, and in Turkish I is not i.
+            chosen = tf.strings.lower(tf.strings.lower(chosen), encoding="utf-8")
+        return tf.tensor_scatter_nd_update(texts, places, chosen)
 
     def get_config(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -151,10 +146,24 @@ def check_splitter(splitter: Any) -> None:
         ) from error
 
 
-def _split_at(texts: tf.Tensor, separators: str) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns each piece's row, and the pieces. Any one of the ASCII `separators` ends a piece."""
-    indices, pieces, _ = tf.raw_ops.StringSplit(input=texts, delimiter=separators)
-    return indices[:, 0], pieces
+def _joined(texts: tf.Tensor) -> tf.Tensor:
+    """Returns one string `[1]` of all the texts, with a space before each and after the last."""
+    padded = tf.concat([[""], texts, [""]], axis=0)
+    return tf.strings.reduce_join(padded, axis=0, keepdims=True, separator=" ")
+
+
+def _words_in(joined: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the words of a `_joined` string, and the place of the byte before each.
+
+    Comparing all the bytes at once is faster than TensorFlow's ops that split text by text.
+    """
+    byte = tf.reshape(tf.io.decode_raw(joined, tf.uint8), [-1])
+    # Bytes wrap around, so one comparison tests a range. Bit 5 is all that tells "a" from "A".
+    is_letter = tf.bitwise.bitwise_or(byte, 32) - ord("a") < 26
+    in_word = is_letter | (byte - ord("0") < 10) | (byte > 127)
+    edges = tf.reshape(tf.where(in_word[1:] != in_word[:-1]), [-1, 2])
+    before, last = tf.unstack(edges, axis=1)
+    return before, tf.strings.substr(joined, before + 1, last - before)
 
 
 def _as_batch(texts: Any) -> tf.Tensor:
