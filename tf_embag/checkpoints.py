@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag import _internals, sharding
+from tf_embag.layers.tokenizer import Tokenizer
+from tf_embag.tpu import engine_state
 
 
 def checkpoint(model: keras.Layer, optimizer: Any = None) -> tf.train.Checkpoint:
@@ -15,6 +18,8 @@ def checkpoint(model: keras.Layer, optimizer: Any = None) -> tf.train.Checkpoint
 
     `tf.train.Checkpoint(model)` silently leaves out state that Keras keeps in lists, such as the
     slots under `Split`. This one leaves out nothing, so that training resumes to the same bits.
+    Each parameter server writes and reads its own shards, and the files restore with any number
+    of shards, or on one machine.
 
     ```python
     path = tf_embag.checkpoint(model).save("checkpoints/step")
@@ -28,14 +33,23 @@ def checkpoint(model: keras.Layer, optimizer: Any = None) -> tf.train.Checkpoint
     if not model.built:
         raise ValueError(f"'{model.name}' has no variables yet: call it on a batch, or build it.")
     optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
-    state = {"model": _by_position(model.variables)}
+    # In lists, by position: Keras numbers names and paths anew in each process.
+    state = {"model": sharding.join_shards(model.variables)}
+    if tokenizers := [one for one in _internals.all_layers(model) if isinstance(one, Tokenizer)]:
+        state["tokenizers"] = tokenizers
+    if engines := engine_state(model):
+        state["engines"] = engines
     if optimizer is not None:
         if not optimizer.built:
-            optimizer.build(model.trainable_variables)
-        state["optimizer"] = _by_position(optimizer.variables)
+            with _scope_of(model):
+                optimizer.build(model.trainable_variables)
+        state["optimizer"] = sharding.join_shards(optimizer.variables)
     return tf.train.Checkpoint(**state)
 
 
-def _by_position(variables: list[Any]) -> list[Any]:
-    # Keras numbers names and paths anew in each process, so only the order is stable.
-    return [_internals.unwrap(variable) for variable in variables]
+def _scope_of(model: keras.Layer) -> contextlib.AbstractContextManager[Any]:
+    """The scope of the strategy that the model was built under, in which slots must be made."""
+    strategy = getattr(model, "distribute_strategy", None)
+    if strategy is None or tf.distribute.has_strategy():
+        return contextlib.nullcontext()
+    return strategy.scope()

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import backends, devices
+from tf_embag import backends, devices, replicas, sharding
 from tf_embag.backends import Feature, Source
 from tf_embag.backends.source import sources_of
 from tf_embag.renorm import rewrite_rows
@@ -43,9 +43,12 @@ def pool(
             sources[source] = replace(source, options=replace(source.options, max_norm=None))
     for original, source in sources.items():
         if source.options.combiner is None:
-            sources[original] = replace(source, options=replace(source.options, combiner="sum"))
+            source = replace(source, options=replace(source.options, combiner="sum"))
+        if tf.distribute.in_cross_replica_context():  # where a mirrored table has no handle
+            source = replace(source, values=replicas.copies_of(source.values)[0])
+        sources[original] = source
     features = [Feature(sources[source], bags) for source, bags in features]
-    pooled = backends.pool(features, strict_divisors, zeros=mode == "backward_pass_only")
+    pooled = sharding.pool(features, strict_divisors, zeros=mode == "backward_pass_only")
     cast = [
         tf.cast(rows, dtype or f.source.storage) for rows, f in zip(pooled, features, strict=True)
     ]

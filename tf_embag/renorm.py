@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import tensorflow as tf
 
+from tf_embag import _internals, replicas, sharding
 from tf_embag.backends import Feature, Source
 from tf_embag.backends.clipping import clip_rows
 from tf_embag.backends.grouping import Groups
@@ -11,17 +14,32 @@ from tf_embag.backends.screening import screen
 
 
 def rewrite_rows(source: Source, features: list[Feature]) -> None:
-    assert source.options.max_norm is not None
     ids = tf.concat(
         [tf.where(screen(f).kept, tf.cast(f.bags.ids, tf.int64), -1) for f in features], 0
     )
-    context = tf.distribute.get_replica_context()
-    if context is not None and context.num_replicas_in_sync > 1:
-        ids = context.all_gather(ids, 0)  # or the replicas' copies would diverge
-    groups = Groups.of(tf.maximum(ids, 0), source.rows)
+    if sharding.is_served(source.values):
+        for shard, rows in sharding.split_ids(source.values, ids):
+            with sharding.beside(shard):
+                _rewrite(source, shard, rows)
+        return
+    if replicas.are_several():  # or the replicas' copies would diverge
+        (ids,) = replicas.gather([ids], -1)
+    # Outside `strategy.run` no other replica is there to rewrite its own copy.
+    on_replica = replicas.are_several() or _internals.tracing_for_xla()
+    for copy in [source.values] if on_replica else replicas.copies_of(source.values):
+        _rewrite(source, copy, ids)
+
+
+def _rewrite(source: Source, variable: tf.Variable, ids: tf.Tensor) -> None:
+    """Negative ids are left out."""
+    max_norm = source.options.max_norm
+    assert max_norm is not None
+    groups = Groups.of(tf.maximum(ids, 0), variable.shape[0])
     used = groups.sum(tf.cast(ids >= 0, tf.int32)) > 0
-    old = tf.stop_gradient(groups.read(source.values))
-    new = clip_rows(
-        tf.cast(old, source.math_type), source.options.max_norm, source.options.norm_type
-    )
-    groups.write(source.values, tf.where(used[:, None], tf.cast(new, old.dtype), old))
+    old = tf.stop_gradient(groups.read(variable))
+    new = clip_rows(tf.cast(old, source.math_type), max_norm, source.options.norm_type)
+    new = tf.where(used[:, None], tf.cast(new, old.dtype), old)
+    if sharding.is_served(variable):  # writing back an old row could undo another worker's step
+        changed = tf.reduce_any(new != old, 1)
+        groups, new = replace(groups, rows=groups.rows[changed], mirrored=None), new[changed]
+    groups.write(variable, new)

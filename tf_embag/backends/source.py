@@ -17,7 +17,7 @@ class Source:
     """A table's values, and how this call reads them."""
 
     name: str
-    values: Any  # a tensor or a tf.Variable: [rows, width], or [rows, bytes] when packed
+    values: Any  # [rows, width], or [rows, bytes] when packed; sharded only above the backends
     options: Options
     storage: str  # a float type, "int8" or "int4"
     rows: int | None
@@ -29,7 +29,7 @@ class Source:
     def of(cls, name: str, table: Any, options: Options) -> Source:
         """From a table of floats, as a user may give it."""
         values = _internals.unwrap(table)
-        if not isinstance(values, tf.Variable):
+        if not isinstance(values, tf.Variable | _internals.ShardedVariable):
             values = tf.convert_to_tensor(values)
         if values.dtype.name not in FLOAT_TYPES:
             raise TypeError(

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _internals, backends
+from tf_embag import _internals, backends, replicas, sharding
 from tf_embag.backends import Step, Target, portable_update
 from tf_embag.backends.source import math_type
 from tf_embag.optimizers import gradients as sparse
@@ -47,6 +47,20 @@ class RowOptimizer(_internals.OptimizerHooks):
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"seed": self.seed}
 
+    def build(self, variables: Any) -> None:
+        for variable in variables:
+            if isinstance(_internals.unwrap(variable), _internals.ShardedVariable):
+                raise ValueError(
+                    f"'{_name(variable)}' is sharded, and Keras cannot train a sharded weight. "
+                    "Split only the tables, with a MinSizePartitioner; for a ShardedVariable of "
+                    "your own, pass its `variables`."
+                )
+        super().build(variables)
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        shards = [shard for variable in var_list or () for shard in sharding.shards_of(variable)]
+        super().exclude_from_weight_decay(shards, var_names)
+
     def add_variable_from_reference(
         self, reference_variable: Any, name: str | None = None, initializer: Any = "zeros"
     ) -> Any:
@@ -55,7 +69,7 @@ class RowOptimizer(_internals.OptimizerHooks):
         if shape == tuple(variable.shape) and not _is_half(variable):
             slot = super().add_variable_from_reference(reference_variable, name, initializer)
         else:
-            label = f"{_name(reference_variable)}_{name}".replace("/", "_").replace(":", "_")
+            label = f"{_path(reference_variable)}_{name}".replace("/", "_").replace(":", "_")
             dtype = math_type(tf.as_dtype(variable.dtype).name).name
             with self.strategy().extended.colocate_vars_with(variable):
                 slot = self.add_variable(shape, initializer, dtype, name=label)
@@ -71,7 +85,9 @@ class RowOptimizer(_internals.OptimizerHooks):
         is_sparse = [isinstance(gradient, tf.IndexedSlices) for gradient in gradients]
         if not self.gradient_accumulation_steps:
             gradients = self._clip(gradients, variables)
-        gradients = sparse.combine_replicas(gradients)
+        if replicas.are_several():
+            # Summed first, so that a row crosses once, and in a type that collectives take.
+            gradients = replicas.combine_gradients(list(map(self._summed, gradients, variables)))
 
         def step(strategy: tf.distribute.Strategy, gradients: list[Any]) -> None:
             if self.gradient_accumulation_steps:
@@ -99,16 +115,20 @@ class RowOptimizer(_internals.OptimizerHooks):
 
     def _summed(self, gradient: Any, variable: Any) -> Any:
         """The gradient in the math type, with at most one non-zero slice for each row."""
-        if not isinstance(gradient, tf.IndexedSlices):
-            return tf.cast(gradient, tf.float32) if _is_half(gradient) else gradient
-        device = _internals.unwrap(variable).device
-        return backends.sum_repeats(_name(variable), gradient, variable.shape[0], device)
+        with sharding.beside(variable):
+            if not isinstance(gradient, tf.IndexedSlices):
+                return tf.cast(gradient, tf.float32) if _is_half(gradient) else gradient
+            device = _internals.unwrap(variable).device
+            return backends.sum_repeats(_name(variable), gradient, variable.shape[0], device)
 
     def _clip(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
         if not (self.clipnorm or self.global_clipnorm or self.clipvalue):
             return gradients
         summed = [self._summed(g, v) for g, v in zip(gradients, variables, strict=True)]
-        return sparse.map_values(self.clip_dense, summed)
+        if not any(map(sharding.server_of, variables)):
+            return sparse.map_values(self.clip_dense, summed)
+        clip = sparse.clip_values if self.clipvalue else sparse.clip_norms
+        return sparse.map_values(lambda values: clip(self.clip_dense, values, variables), summed)
 
     def _accumulate(
         self, gradients: list[Any], variables: list[Any], is_sparse: list[bool]
@@ -120,8 +140,12 @@ class RowOptimizer(_internals.OptimizerHooks):
                 total, lambda t, g, v=variable: _add(t, self._summed(g, v)), gradient
             )
 
+        def mean(total: Any, variable: Any) -> tf.Tensor:
+            with sharding.beside(variable):
+                return tf.convert_to_tensor(total) / steps
+
         def update() -> None:
-            means = self._clip([tf.convert_to_tensor(t) / steps for t in totals], variables)
+            means = self._clip(list(map(mean, totals, variables)), variables)
             means = [sparse.all_rows(m) if s else m for m, s in zip(means, is_sparse, strict=True)]
             self._update(means, variables, is_sparse)
             for total in totals:
@@ -132,16 +156,20 @@ class RowOptimizer(_internals.OptimizerHooks):
     def _update(self, gradients: list[Any], variables: list[Any], is_sparse: list[bool]) -> None:
         rate = self.learning_rate
         replicated = self.strategy().num_replicas_in_sync > 1
-        batches: dict[tuple[str, float], list[Target]] = {}
+        batches: dict[tuple[str, float, str | None], list[Target]] = {}
         for gradient, variable, by_rows in zip(gradients, variables, is_sparse, strict=True):
-            if by_rows and not replicated:
-                key = tf.as_dtype(variable.dtype).name, self.decay_of(variable)
+            mirrored = isinstance(_internals.unwrap(variable), tf.distribute.DistributedValues)
+            if by_rows and not (replicated or mirrored):
+                dtype = tf.as_dtype(variable.dtype).name
+                key = dtype, self.decay_of(variable), sharding.server_of(variable)
                 batches.setdefault(key, []).append(self._target(variable, variable, gradient))
             else:
                 update = self._updater(variable, by_rows)
                 self._on_each_copy(variable, update, gradient, rate)
-        for (dtype, decay), targets in batches.items():
-            backends.update(targets, self._step(rate, dtype, decay))
+        for (dtype, decay, _), targets in batches.items():
+            step = self._step(rate, dtype, decay)
+            with sharding.beside(targets[0].variable):
+                backends.update(targets, step)
 
     def _updater(self, variable: Any, by_rows: bool) -> Any:
         """A function that updates one replica's copy of `variable`."""
@@ -166,7 +194,8 @@ class RowOptimizer(_internals.OptimizerHooks):
 
     def _target(self, variable: Any, copy: Any, gradient: Any) -> Target:
         slots = [self._slot(variable, name) for name in self.rule()[1]]
-        return Target(_name(variable), _internals.unwrap(copy), slots, gradient)
+        first_row = sharding.place(variable).first_row
+        return Target(_name(variable), _internals.unwrap(copy), slots, gradient, first_row)
 
     def _step(self, rate: Any, dtype: str, decay: float) -> Step:
         math = math_type(dtype)
@@ -204,4 +233,8 @@ def _is_half(value: Any) -> bool:
 
 
 def _name(variable: Any) -> str:
-    return marked_name(variable) or getattr(variable, "path", None) or variable.name
+    return marked_name(variable) or _path(variable)
+
+
+def _path(variable: Any) -> str:
+    return getattr(variable, "path", None) or variable.name
