@@ -104,10 +104,10 @@ def cores_per_replica(strategy: tf.distribute.TPUStrategy) -> int:
     return strategy.extended._tpu_devices.shape[1]
 
 
-def retrieve_shards(embedding: Any, table: str) -> list[tf.Variable]:
-    """Copies a `TPUEmbedding` from the chips to its hosts, and gives one table's row ranges."""
+def retrieve_shards(embedding: Any) -> dict[str, list[tf.Variable]]:
+    """Copies a `TPUEmbedding` from the chips to its hosts, and gives each table's row ranges."""
     embedding._retrieve_variables()
-    return list(embedding._variables[table]["parameters"].variables)
+    return {name: list(own["parameters"].variables) for name, own in embedding._variables.items()}
 
 
 def load_shards(embedding: Any) -> None:

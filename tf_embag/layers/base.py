@@ -83,6 +83,8 @@ class BagLayer(keras.Layer):
         on_cpu.set_tables(on_tpu.get_tables())
         ```
         """
+        if (engine := self._on_engine()) is not None:
+            return engine.read()
         return {name: table.numpy() for name, table in self._stored().items()}
 
     def set_tables(self, tables: Mapping[str, Any]) -> None:
@@ -93,6 +95,8 @@ class BagLayer(keras.Layer):
         if not isinstance(tables, Mapping):
             raise TypeError(f"tables must be a dict by table name; got a {type(tables).__name__}.")
         arrays = {name: self._table_values(name, values) for name, values in tables.items()}
+        if (engine := self._on_engine()) is not None:
+            return engine.write(arrays.items())
         for name, values in arrays.items():
             self._stored()[name].assign(values)
 
@@ -123,8 +127,7 @@ class BagLayer(keras.Layer):
         """
         mode = self._mode(mode_override)
         ordinal = self.device_ordinal if device_ordinal is None else check_ordinal(device_ordinal)
-        self._stored()
-        if (engine := self._tables.on_engine) is None:
+        if (engine := self._on_engine()) is None:
             return
         parts = [self._by_feature(part) for part in (ids, weights, offsets)]
         replicas = engine.strategy.experimental_local_results(parts)
@@ -162,6 +165,10 @@ class BagLayer(keras.Layer):
 
     def save_own_variables(self, store: Any) -> None:
         # By table, where Keras's order would depend on which tables are trainable.
+        if self._tables.on_engine is not None:
+            for position, values in enumerate(self.get_tables().values()):
+                store[str(position)] = values
+            return
         for position, table in enumerate(self._tables.stored.values()):
             table.save(store, str(position))
 
@@ -170,6 +177,8 @@ class BagLayer(keras.Layer):
         tables = self._stored() if saved else self._tables.stored
         if saved != len(tables):
             raise ValueError(f"Layer '{self.name}' has {len(tables)} tables; the file has {saved}.")
+        if self._tables.on_engine is not None:
+            return self.set_tables({name: store[str(i)] for i, name in enumerate(tables)})
         for position, table in enumerate(tables.values()):
             table.load(store, str(position))
 
@@ -180,6 +189,10 @@ class BagLayer(keras.Layer):
         if not self.built:
             self.build(None)
         return self._tables.stored
+
+    def _on_engine(self) -> EngineTables | None:
+        self._stored()
+        return self._tables.on_engine
 
     def _table_values(self, name: str, values: Any) -> np.ndarray:
         if (table := self._tables.by_name.get(name)) is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -58,8 +58,7 @@ class EngineTables:
             (), "zeros", "int32", trainable=False, name="engine_steps"
         )
         self.stored = {name: EngineTable(self, table) for name, table in plan.tables.items()}
-        for name, table in plan.tables.items():
-            self.write(name, _initial_values(table))
+        self.write((name, _initial_values(table)) for name, table in plan.tables.items())
 
     def slots_for(self, batch_size: int) -> int:
         """The number of bags that the engine pools for a feature; the spare ones are empty."""
@@ -73,10 +72,10 @@ class EngineTables:
         """Pools a feed for each feature, within a step."""
         raise NotImplementedError
 
-    def read(self, table: str) -> np.ndarray:
+    def read(self) -> dict[str, np.ndarray]:
         raise NotImplementedError
 
-    def write(self, table: str, values: np.ndarray) -> None:
+    def write(self, tables: Iterable[tuple[str, np.ndarray]]) -> None:
         raise NotImplementedError
 
     def enqueue(
@@ -203,7 +202,7 @@ class EngineTables:
 
 
 class EngineTable:
-    """Stands in a layer where a `StoredTable` would, and saves under the same keys."""
+    """Stands in a layer where a `StoredTable` would."""
 
     def __init__(self, tables: EngineTables, table: Table) -> None:
         self._tables, self.table = tables, table
@@ -221,17 +220,8 @@ class EngineTable:
             "the model off the TPU, copy the tables with set_tables(), and quantize that one."
         )
 
-    def numpy(self) -> np.ndarray:
-        return self._tables.read(self.table.name)
-
     def assign(self, values: Any) -> None:
-        self._tables.write(self.table.name, np.asarray(values, np.float32))
-
-    def save(self, store: Any, key: str) -> None:
-        store[key] = self.numpy()
-
-    def load(self, store: Any, key: str) -> None:
-        self._tables.layer.set_tables({self.table.name: store[key]})
+        self._tables.write([(self.table.name, np.asarray(values))])
 
 
 def engine_state(model: keras.Layer) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -96,15 +96,17 @@ class V1Tables(EngineTables):
         activations, send = self._dequeue(None)
         return activations, send if enqueued.training else None
 
-    def read(self, table: str) -> np.ndarray:
-        shards = _internals.retrieve_shards(self.embedding, table)
-        return np.concatenate([shard.numpy() for shard in shards])
+    def read(self) -> dict[str, np.ndarray]:
+        shards = _internals.retrieve_shards(self.embedding)
+        return {name: np.concatenate([s.numpy() for s in shards[name]]) for name in self.stored}
 
-    def write(self, table: str, values: np.ndarray) -> None:
+    def write(self, tables: Iterable[tuple[str, np.ndarray]]) -> None:
         # Loading writes every table and slot, so the hosts' copies must be fresh.
-        for shard in _internals.retrieve_shards(self.embedding, table):
-            shard.assign(values[: shard.shape[0]])
-            values = values[shard.shape[0] :]
+        shards = _internals.retrieve_shards(self.embedding)
+        for name, values in tables:
+            ends = np.cumsum([shard.shape[0] for shard in shards[name]])
+            for shard, rows in zip(shards[name], np.split(values, ends[:-1]), strict=True):
+                shard.assign(rows.astype(np.float32, copy=False))
         _internals.load_shards(self.embedding)
 
     def _enqueue_op(self, feeds: list[Feed], training: bool, ordinal: int) -> tf.Operation:

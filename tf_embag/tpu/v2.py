@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -63,14 +64,22 @@ class V2Tables(EngineTables):
         activations, kept = self.embedding(*tf.compat.v1.tpu.outside_compilation(sparse))
         return list(activations), lambda gradients: self.embedding.apply_gradients(gradients, kept)
 
-    def read(self, table: str) -> np.ndarray:
+    def read(self) -> dict[str, np.ndarray]:
+        return {name: self._collect(name) for name in self.stored}
+
+    def write(self, tables: Iterable[tuple[str, np.ndarray]]) -> None:
+        for name, values in tables:
+            self._deal(name, values)
+
+    def _collect(self, table: str) -> np.ndarray:
         chips = self.embedding.embedding_tables[table].values
         dealt = np.concatenate([chip.numpy() for chip in chips])
         width, wanted = dealt.shape[1], self.plan.tables[table]
         padded = dealt.reshape(self._shards, -1, width).swapaxes(0, 1).reshape(-1, width)
         return padded[: wanted.input_dim, : wanted.output_dim]
 
-    def write(self, table: str, values: np.ndarray) -> None:
+    def _deal(self, table: str, values: np.ndarray) -> None:
+        """Row r is row `r // shards` of shard `r % shards`; a chip holds its shards end to end."""
         variable = self.embedding.embedding_tables[table]
         for number, chip in enumerate(variable.values):
             cores = np.zeros(chip.shape, np.float32).reshape(self._per_chip, -1, chip.shape[1])

@@ -1,0 +1,169 @@
+"""A TPU system on the CPU: a real TPUStrategy whose graphs a small interpreter replays.
+
+Tracing and the stock ops are TensorFlow's own. The ops that only a TPU has are written here and in
+engine_stand_ins.py, from TensorFlow's source. None of this is a TPU.
+"""
+
+import contextlib
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import tensorflow as tf
+from engine_stand_ins import HOST_OPS, EmbeddingV1, sparse_core_op
+from tensorflow.core.protobuf.tpu import topology_pb2
+from tensorflow.python.eager import context, execute
+from tensorflow.python.eager.polymorphic_function import concrete_function
+from tensorflow.python.framework import ops
+from tensorflow.python.tpu.ops import tpu_ops
+
+REPLICAS = 2
+HOST = "/job:localhost/replica:0/task:0"
+
+
+class LocalResolver(tf.distribute.cluster_resolver.SimpleClusterResolver):
+    """Describes two cores without asking anybody. TPUClusterResolver would ask a cloud service."""
+
+    def __init__(self, engine):
+        super().__init__(tf.train.ClusterSpec({}))
+        self.tpu_hardware_feature = topology_pb2.TPUHardwareFeature(
+            embedding_feature=engine, num_embedding_devices_per_chip=4 * (engine == "V2")
+        )
+
+    def get_tpu_system_metadata(self):
+        cores = [SimpleNamespace(name=f"{HOST}/device:TPU:{i}") for i in range(REPLICAS)]
+        return tf.tpu.experimental.TPUSystemMetadata(REPLICAS, 1, REPLICAS, None, cores)
+
+
+def assignment(cores):
+    """Gives replica i the cores `cores[i]`."""
+    topology = tf.tpu.experimental.Topology(
+        mesh_shape=[1, 1, 1, 2], device_coordinates=[[[0, 0, 0, 0], [0, 0, 0, 1]]]
+    )
+    places = [[[0, 0, 0, core] for core in replica] for replica in cores]
+    return tf.tpu.experimental.DeviceAssignment(topology, places)
+
+
+@contextlib.contextmanager
+def tpu_strategy(engine="UNSUPPORTED", device_assignment=None):
+    """Gives a strategy. Meanwhile, calls of functions that hold TPU ops are replayed."""
+    system = System()
+    real_call, real_pack = concrete_function.ConcreteFunction._call_flat, ops.pack_eager_tensors
+
+    def call(function, inputs, captured_inputs):
+        if not tf.executing_eagerly() or not any(map(_needs_tpu, function.graph.get_operations())):
+            return real_call(function, inputs, captured_inputs)
+        outputs = system.replay(function.graph, [*inputs, *captured_inputs])
+        return function.function_type.pack_output(outputs)
+
+    def pack(handles, ctx=None):
+        packed = real_pack(handles, ctx)
+        system.unpacked[id(packed)] = packed, handles
+        return packed
+
+    with (
+        mock.patch.object(concrete_function.ConcreteFunction, "_call_flat", call),
+        mock.patch.object(ops, "pack_eager_tensors", pack),
+        mock.patch.object(tpu_ops, "is_tpu_embedding_initialized", system.engine.is_configured),
+    ):
+        strategy = tf.distribute.TPUStrategy(LocalResolver(engine), device_assignment)
+        devices = strategy.extended.worker_devices
+        system.engine.cores = [tf.DeviceSpec.from_string(d).device_index for d in devices]
+        yield strategy
+
+
+def _needs_tpu(op):
+    return "TPU" in op.type
+
+
+class Replicas(list):
+    """A value for each replica."""
+
+
+class System:
+    def __init__(self):
+        self.engine = EmbeddingV1()
+        self.unpacked, self._programs = {}, {}
+
+    def replay(self, graph, arguments):
+        """Runs the ops in the order of their making, those of a step once for each replica."""
+        if graph not in self._programs:
+            self._programs[graph] = [
+                (self._kernel(op), [x.name for x in op.inputs], [x.name for x in op.outputs])
+                for op in graph.get_operations()
+                if op.type not in ("Placeholder", "NoOp", "TPUReplicateMetadata")
+            ]
+        values = {}
+        for tensor, value in zip(graph.inputs, arguments, strict=True):
+            packed = self.unpacked.get(id(value))
+            values[tensor.name] = value if packed is None else Replicas(packed[1])
+        for kernel, inputs, outputs in self._programs[graph]:
+            values.update(zip(outputs, kernel([values[name] for name in inputs]), strict=True))
+        return [values[tensor.name] for tensor in graph.outputs]
+
+    def _kernel(self, op):
+        """A function from the op's inputs to its outputs."""
+        if op.type in ("Const", "TPUCompilationResult"):
+            value = tf.make_ndarray(op.get_attr("value")) if op.type == "Const" else ""
+            constant = [tf.constant(value, op.outputs[0].dtype)]
+            return lambda inputs: constant
+        if op.type in COPIES or (op.type == "TPUReplicatedInput" and op.get_attr("is_packed")):
+            return lambda inputs: inputs[: len(op.outputs)]
+        if op.type in BETWEEN_REPLICAS:
+            return lambda inputs: BETWEEN_REPLICAS[op.type](op, inputs)
+        attrs = {attr.name: op.get_attr(attr.name) for attr in op.op_def.attr}
+        in_step = "_tpu_replicate" in op.node_def.attr
+        if "TPUEmbedding" in op.type:
+            run = _in_numpy(self.engine.run, op, attrs)
+        elif op.type.startswith("XlaSparseDense") or op.type in HOST_OPS:
+            run = _in_numpy(sparse_core_op, op, attrs)
+        else:
+            run = _stock(op, attrs)
+
+        def on_each_replica(inputs):
+            replicas = [
+                [x[i] if isinstance(x, Replicas) else x for x in inputs] for i in range(REPLICAS)
+            ]
+            return [Replicas(outputs) for outputs in zip(*run(replicas), strict=True)]
+
+        return on_each_replica if in_step else lambda inputs: run([inputs])[0]
+
+
+def _all_to_all(op, inputs):
+    parts = [tf.split(x, REPLICAS, op.get_attr("split_dimension")) for x in inputs[0]]
+    axis = op.get_attr("concat_dimension")
+    return [Replicas(tf.concat(part, axis) for part in zip(*parts, strict=True))]
+
+
+def _cross_replica_sum(op, inputs):
+    values = inputs[0] if isinstance(inputs[0], Replicas) else [inputs[0]] * REPLICAS
+    return [Replicas([tf.add_n(values)] * REPLICAS)]
+
+
+COPIES = ("Identity", "TPUCopyWithDynamicShape", "TPUAnnotateTensorsWithDynamicShape")
+BETWEEN_REPLICAS = {
+    "TPUReplicatedInput": lambda op, inputs: [Replicas(inputs)],
+    "TPUReplicatedOutput": lambda op, x: x[0] if isinstance(x[0], Replicas) else x * REPLICAS,
+    "CrossReplicaSum": _cross_replica_sum,
+    "AllToAll": _all_to_all,
+}
+
+
+def _in_numpy(stand_in, op, attrs):
+    def run(replicas):
+        types = [output.dtype.as_numpy_dtype for output in op.outputs]
+        results = stand_in(op, attrs, [[x.numpy() for x in inputs] for inputs in replicas])
+        return [[tf.constant(np.asarray(*x)) for x in zip(r, types, strict=True)] for r in results]
+
+    return run
+
+
+def _stock(op, attrs):
+    attrs.pop("output_shapes", None)
+    if "shape" in attrs:
+        attrs["shape"] = tf.TensorShape(attrs["shape"])
+    name, count = op.type.encode(), len(op.outputs)
+    flat = tuple(part for pair in attrs.items() for part in pair)
+    return lambda replicas: [
+        execute.execute(name, count, inputs, flat, context.context()) or [] for inputs in replicas
+    ]

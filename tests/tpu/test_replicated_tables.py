@@ -1,0 +1,82 @@
+"""Without an engine, a TPU step is stock ops on replicated tables."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from conformance import collection, collection_batches, per_replica, stepper
+from stand_ins import tpu_strategy
+from traces import bridged, trace, waits_for_host
+
+import tf_embag
+from tf_embag import optimizers
+
+SHAPE = [1000, 6]
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def strategy():
+    with tpu_strategy() as strategy:
+        yield strategy
+
+
+def assert_stays_on_the_chip(function):
+    graph = function.graph.as_graph_def()
+    nodes = [*graph.node, *(node for body in graph.library.function for node in body.node_def)]
+    assert not {node.op for node in nodes if not hasattr(tf.raw_ops, node.op)}
+    host, chip = bridged(function)
+    assert "tf_device.launch" not in host and not waits_for_host(chip)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "options"),
+    [
+        (lambda: optimizers.Adagrad(), {}),
+        pytest.param(lambda: optimizers.RowwiseAdagrad(), {"combiner": "max"}, marks=slow),
+        pytest.param(lambda: optimizers.SGD(momentum=0.9), {"max_norm": 1.0}, marks=slow),
+        pytest.param(lambda: optimizers.AdamW(clipnorm=1.0), {"dtype": "bfloat16"}, marks=slow),
+        pytest.param(
+            lambda: optimizers.Split(optimizers.Ftrl(), "adam"),
+            {"scale_grad_by_freq": True, "combiner": "sqrtn"},
+            marks=slow,
+        ),
+    ],
+)
+def test_the_step_of_fit_stays_on_the_chip_and_makes_nothing_of_a_tables_size(
+    strategy, optimizer, options
+):
+    with strategy.scope():
+        bag = tf_embag.layers.EmbeddingBag(*SHAPE, **options)
+        model = keras.Sequential([keras.Input((3,), dtype="int32"), bag, keras.layers.Dense(1)])
+        model.compile(optimizer(), "mse")
+        model.optimizer.build(model.trainable_variables)
+    batch = per_replica(strategy, [(tf.ones([4, 3], tf.int32), tf.ones([4, 1]))] * 2)
+    function = trace(strategy, model.train_step, batch)
+    assert_stays_on_the_chip(function)
+    tensors = [tensor for op in function.graph.get_operations() for tensor in op.outputs]
+    assert all(tensor.shape.is_fully_defined() for tensor in tensors if tensor.dtype.is_floating)
+    assert not [x.name for x in tensors if x.shape.rank and x.shape[0] == SHAPE[0]]
+
+
+@slow
+def test_a_custom_loop_over_every_form_of_ids_stays_on_the_chip(strategy):
+    layer, optimizer = collection(strategy, on_engine=False)
+    _, batches = collection_batches(strategy, np.random.default_rng(0))
+    run = stepper(strategy, layer, optimizer)
+    assert_stays_on_the_chip(run.get_concrete_function(per_replica(strategy, batches)))
+
+
+def test_the_bridge_shows_a_trip_to_the_host_when_there_is_one(strategy):
+    def step(x):
+        return tf.strings.to_number(tf.strings.as_string(x * 2)) * 2
+
+    assert waits_for_host(bridged(trace(strategy, step, tf.ones([2])))[1])
+
+
+def test_a_replica_refuses_any_ordinal_but_its_own(strategy):
+    def step(ids):
+        return tf_embag.lookup_batch([tf.ones([3, 2])], [[]], [ids], device_ordinal=1)
+
+    with pytest.raises(ValueError, match=r"device_ordinal=1 .* Use -1"):
+        trace(strategy, step, tf.constant([1]))
