@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -48,14 +49,38 @@ def runtime() -> Runtime:
     return Runtime("native" if is_native("/CPU:0") else "portable", library.instruction_set())
 
 
-def is_native(device: str) -> bool:
+def is_native(device: str, storage: str = "float32") -> bool:
     """Whether a table on `device`, which may be blank while tracing, goes to the C++ op."""
-    if _forced:
-        return _forced[-1] == "native"
-    if library.PROBLEM or _internals.tracing_for_xla():
-        return False
     kind = tf.DeviceSpec.from_string(device).device_type
-    return kind == "CPU" if kind else not tf.config.get_visible_devices("GPU")
+    if _forced:
+        native = _forced[-1] == "native"
+    elif library.PROBLEM or _internals.tracing_for_xla():
+        return False
+    else:
+        kind = kind or ("GPU" if tf.config.get_visible_devices("GPU") else "CPU")
+        native = kind == "CPU" or (kind == "GPU" and storage != "float64" and _gpu_is_opted_in())
+    if native and kind == "GPU":
+        _check_gpu_kernels(storage)
+    return native
+
+
+def _gpu_is_opted_in() -> bool:
+    name = os.environ.get("TF_EMBAG_GPU") or "portable"
+    check_choice("TF_EMBAG_GPU", name, ("native", "portable"))
+    return name == "native"
+
+
+def _check_gpu_kernels(storage: str) -> None:
+    if storage == "float64":
+        raise TypeError(
+            "The native backend has no GPU kernels for float64. Use float32, or the portable "
+            "backend."
+        )
+    if not library.HAS_CUDA:
+        raise RuntimeError(
+            "The native backend was asked for on a GPU, but tf_embag's op library has no CUDA "
+            f"kernels. Run `{library.REBUILD} --cuda`, or use the portable backend."
+        )
 
 
 def device_of(values: Any) -> str:

@@ -16,15 +16,18 @@ from tf_embag.options import check_choice
 PATH = Path(__file__).resolve().parent.parent / "_embag_ops.so"
 REBUILD = "python -m tf_embag rebuild"
 
+_RECORD = PATH.with_suffix(".json")
+_built = json.loads(_RECORD.read_text()) if PATH.exists() and _RECORD.exists() else {}
+HAS_CUDA = bool(_built.get("cuda"))
+
 
 def _load() -> tuple[Any, str | None]:
     """The ops, or None and the reason."""
     if cap := os.environ.get("TF_EMBAG_ISA"):
         check_choice("TF_EMBAG_ISA", cap, ("baseline", "avx2", "avx512"))
-    record = PATH.with_suffix(".json")
-    if not (PATH.exists() and record.exists()):
+    if not _built:
         return None, "is not built"
-    built_for = json.loads(record.read_text())["tensorflow"]
+    built_for = _built["tensorflow"]
     if built_for != tf.__version__:
         return None, f"was built against TensorFlow {built_for}, but {tf.__version__} is running"
     try:
@@ -35,7 +38,8 @@ def _load() -> tuple[Any, str | None]:
 
 # Loaded on import, since a SavedModel that holds our ops needs them before any of our code runs.
 _ops, _reason = _load()
-PROBLEM = _reason and f"tf_embag's op library {_reason}. To build it, run `{REBUILD}`."
+_command = f"{REBUILD} --cuda" if HAS_CUDA else REBUILD
+PROBLEM = _reason and f"tf_embag's op library {_reason}. To build it, run `{_command}`."
 if PROBLEM:
     warnings.warn(f"{PROBLEM} Until then the slower portable backend runs.", stacklevel=2)
 
