@@ -18,7 +18,7 @@ import tf_embag
 
 WIDTH = 16
 BATCH_SIZE = 256
-EPOCHS = 4
+EPOCHS = 2
 
 
 def load_ratings() -> pd.DataFrame:
@@ -43,7 +43,7 @@ def batches(
         return {"user": user, "film": film, **ragged}, rating
 
     columns = tuple(ratings[name].to_numpy() for name in ("user", "film", "rating"))
-    return tf.data.Dataset.from_tensor_slices(columns).batch(BATCH_SIZE).map(features).cache()
+    return tf.data.Dataset.from_tensor_slices(columns).batch(BATCH_SIZE).map(features).prefetch(2)
 
 
 def build_model(users: int, films: int, genres: int, mean_rating: float) -> keras.Model:

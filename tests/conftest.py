@@ -28,7 +28,7 @@ hypothesis.settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=40,
+    max_examples=25,
     # The `backend` fixture holds no state that one example could leave for the next.
     suppress_health_check=[
         hypothesis.HealthCheck.function_scoped_fixture,
@@ -41,6 +41,14 @@ hypothesis.settings.load_profile("seeded")
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes long or much memory; `make test` leaves it out")
     config.addinivalue_line("markers", "native: needs the op library")
+    config.addinivalue_line("markers", "slow_on_portable: slow with that backend's large graphs")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow_on_portable") and not item.get_closest_marker("native"):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

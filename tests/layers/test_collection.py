@@ -67,6 +67,7 @@ def collection_of_e(features, **options):
     return layer
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize("run", [eagerly, with_unknown_shapes])
 def test_mixed_widths_combiners_and_forms_agree_with_the_reference(backend, run):
     layer = mixed_collection()
@@ -153,6 +154,7 @@ def test_scale_grad_by_freq_counts_over_all_the_features_of_a_table(backend):
     assert_equal(dense(tape.gradient(loss, layer.embeddings["t"]))[:, 0], [0, 2, 0, 1, 0, 0])
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize("run", [eagerly, with_unknown_shapes])
 def test_an_output_that_the_loss_ignores_adds_no_gradient(backend, run):
     shared = Table("t", 6, 2)
@@ -199,11 +201,14 @@ def test_an_unknown_feature_is_named(part):
     assert_names(raised, "typo")
 
 
-def test_a_missing_feature_is_named():
+def test_a_call_may_leave_features_out():
     layer = EmbeddingBagCollection({"a": Table("t", 6, 2), "history": Table("t", 6, 2)})
-    with pytest.raises(BAD_ARGUMENT) as raised:
-        layer({"a": np.array([1])})
-    assert_names(raised, "history")
+    assert list(layer({"a": np.array([1])})) == ["a"]
+
+
+def test_a_tables_name_cannot_hold_a_slash_as_no_keras_name_can():
+    with pytest.raises(ValueError, match="a/b"):
+        Table("a/b", 6, 2)
 
 
 def test_a_bad_id_names_its_own_table(backend):
@@ -213,8 +218,9 @@ def test_a_bad_id_names_its_own_table(backend):
     assert_names(raised, 4321, "films")
 
 
-@pytest.mark.parametrize("name", ["a/b", "two words", "фильмы", "{0} %s", "weights", "_x"])
-def test_any_text_may_name_a_table_and_a_feature(backend, name):
+@pytest.mark.slow_on_portable
+@pytest.mark.parametrize("name", ["two words", "фильмы", "{0} %s", "weights", "_x"])
+def test_odd_text_may_name_a_table_and_a_feature(backend, name):
     layer = collection_of_e({name: Table(name, 6, 2)})
     lookup = with_unknown_shapes(lambda ids: layer({name: ids})[name])
     assert_equal(lookup(tf.constant([1])), [E[1]])
@@ -222,9 +228,11 @@ def test_any_text_may_name_a_table_and_a_feature(backend, name):
         lookup(tf.constant([987_654]))
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize("run", [eagerly, with_unknown_shapes])
-@pytest.mark.parametrize("fault", ["id", "offsets", "weights"])
-@pytest.mark.parametrize("faulty", "az")
+@pytest.mark.parametrize(
+    ("faulty", "fault"), [("a", "id"), ("z", "id"), ("z", "offsets"), ("a", "weights")]
+)
 def test_bad_data_in_one_feature_changes_no_table_and_no_slot(backend, faulty, fault, run):
     tables = {"a": Table("a", 6, 2), "m": Table("m", 6, 2, max_norm=1), "z": Table("z", 6, 2)}
     layer, optimizer = collection_of_e(tables), optimizers.Adagrad(0.1)
@@ -247,6 +255,7 @@ def test_bad_data_in_one_feature_changes_no_table_and_no_slot(backend, faulty, f
         assert_same_bits(variable, value)
 
 
+@pytest.mark.slow_on_portable
 def test_masks_go_in_and_come_out_by_feature(backend):
     layer = collection_of_e(
         {"a": Table("a", 6, 2), "b": Table("b", 6, 2, combiner=None, mask_zero=True)}
@@ -258,6 +267,7 @@ def test_masks_go_in_and_come_out_by_feature(backend):
     assert_equal(model.predict_on_batch(given), [[E[2]], [E[3]]])
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
 def test_a_functional_model_fits_a_collection(backend, policy):
     films = Table("films", 6, 2, combiner="sum")

@@ -70,11 +70,11 @@ def test_mode_and_mask_zero_are_other_names_for_combiner_and_padding_idx(backend
 @pytest.mark.parametrize(
     ("size", "options", "named"),
     [
-        ((0, 2), {}, "input_dim"),
+        ((0, 2), {}, "0 rows"),
         ((6.5, 2), {}, "input_dim"),
-        ((2**62, 2), {}, r"input_dim|rows"),
-        ((6, 0), {}, "output_dim"),
-        ((6, 2**40), {}, r"output_dim|width"),
+        ((2**62, 2), {}, f"{2**62} rows"),
+        ((6, 0), {}, "0 columns"),
+        ((6, 2**40), {}, f"{2**40} columns"),
         ((6, 2), {"combiner": "median"}, "median"),
         ((6, 2), {"combiner": "sum", "mode": "max"}, "mode"),
         ((6, 2), {"combiner": "mean", "mode": "max"}, "mode"),
@@ -215,6 +215,7 @@ def test_a_masked_id_may_be_out_of_range(backend, dtype):
     assert_equal(bag_layer(E[:3])(MaskFives()(tf.constant([[1, 5]], dtype))), [E[1]])
 
 
+@pytest.mark.slow_on_portable
 def test_a_mask_reaches_the_layer_in_a_functional_model(backend):
     ids, weights = keras.Input([2], dtype="int32"), keras.Input([2])
     model = keras.Model([ids, weights], bag_layer()(MaskFives()(ids), weights))
@@ -226,6 +227,7 @@ def test_a_pooled_output_carries_no_mask_of_ids(backend):
     assert getattr(output, "_keras_mask", None) is None
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize("functional", [False, True])
 def test_without_a_combiner_all_that_is_left_out_goes_on_as_a_mask(backend, functional):
     layers = [

@@ -48,6 +48,7 @@ def after_sgd(table, batches, **options):
     return table
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize(
     ("form", "kind"),
     [
@@ -109,6 +110,7 @@ def test_keras_adam_with_clipnorm_trains_the_layer_in_a_bare_sequential():
     assert_close(layer.embeddings, pooled[0].embeddings)
 
 
+@pytest.mark.slow_on_portable
 def test_the_padding_row_stays_zero_through_training():
     layer = EmbeddingBag(6, 2, padding_idx=-1)
     before = layer.embeddings.numpy()
@@ -118,6 +120,7 @@ def test_the_padding_row_stays_zero_through_training():
     assert np.all(layer.embeddings[0] > before[0] + 0.05)
 
 
+@pytest.mark.slow_on_portable
 def test_a_frozen_table_stays_while_the_rest_trains():
     layer = EmbeddingBag.from_pretrained(E / 12, max_norm=0.5)
     model = keras.Sequential([layer, keras.layers.Dense(1)])
@@ -126,6 +129,7 @@ def test_a_frozen_table_stays_while_the_rest_trains():
     assert_equal(layer.embeddings, E / 12)
 
 
+@pytest.mark.slow_on_portable
 def test_mixed_precision_trains_with_loss_scaling():
     table, batch = random_table(), random_batch("dense")
     layer = bag_layer(table, dtype="mixed_float16")
@@ -136,6 +140,7 @@ def test_mixed_precision_trains_with_loss_scaling():
     assert np.abs(layer.embeddings - table).max() > 0.02
 
 
+@pytest.mark.slow_on_portable
 def test_a_layer_called_twice_gets_both_gradients():
     layer, ids = bag_layer(), [keras.Input([1], dtype="int32") for _ in range(2)]
     model = keras.Model(ids, layer(ids[0]) + layer(ids[1]))

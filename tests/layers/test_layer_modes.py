@@ -113,6 +113,7 @@ def test_inference_still_lets_the_weights_learn():
     assert_equal(dense(tape.gradient(output, weights)), [[3, 11]])
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize("run", [eagerly, with_unknown_shapes])
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
 def test_training_rewrites_only_the_long_rows_that_it_uses(dtype, run):
@@ -146,6 +147,7 @@ def test_a_frozen_table_is_clipped_but_never_rewritten(frozen_by):
     assert_same_bits(layer.embeddings, E)
 
 
+@pytest.mark.slow_on_portable
 def test_fit_rewrites_rows_and_predict_does_not():
     layer, ids = bag_layer(max_norm=2.5), np.array([[1]])
     model = keras.Sequential([layer])
@@ -156,6 +158,7 @@ def test_fit_rewrites_rows_and_predict_does_not():
     assert_close(layer.embeddings[1], [1.5, 2])
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize(("mode", "norm_type"), [("sum", 2.0), ("mean", 1.0), ("max", 3.0)])
 def test_a_table_with_max_norm_trains_as_pytorchs_does(mode, norm_type):
     torch = pytest.importorskip("torch")

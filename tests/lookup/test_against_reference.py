@@ -60,6 +60,7 @@ def test_every_option_works_with_every_other(
     )
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 @pytest.mark.parametrize("combiner", COMBINERS)
 def test_odd_widths_lose_no_column(backend, combiner, dtype):
@@ -77,6 +78,7 @@ def test_a_batch_without_ids_gives_a_zero_row_for_each_bag(backend, form, length
         check_against_reference(random_table(), batch, combiner=combiner)
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize("combiner", COMBINERS)
 @pytest.mark.parametrize("shape", ["many bags", "one giant bag", "one hot row"])
 def test_batches_large_enough_to_be_split_among_threads(backend, shape, combiner):
@@ -101,6 +103,7 @@ def test_grouping_by_row_tells_apart_ids_that_differ_in_any_one_bit(backend, row
     check_against_reference(table, batch, combiner="sum")
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize(("form", "combiner"), list(zip(FORMS, COMBINERS * 2, strict=True)))
 def test_a_graph_needs_no_static_shape(backend, form, combiner):
     batch = random_batch(form, weights="float32")

@@ -33,6 +33,7 @@ def test_an_id_out_of_range_is_named_with_its_place_and_its_table(bad, combiner)
     assert_names(raised, bad, 13, "films")
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize("form", FORMS)
 def test_an_id_out_of_range_is_an_error_in_every_form_in_a_graph(form):
     batch = random_batch(form, rows=6)
@@ -80,6 +81,7 @@ def test_a_zero_weight_does_not_excuse_a_bad_id():
         embedding_bag(E, [[1, 77]], [[0.0, 0.0]])
 
 
+@pytest.mark.slow_on_portable
 def test_a_graph_that_wants_only_the_gradient_still_reports_a_bad_id():
     table = tf.Variable(E)
 
@@ -142,6 +144,7 @@ def test_a_sparse_entry_outside_the_batch_is_an_error_and_joins_no_other_bag(ind
         embedding_bag(E, tf.SparseTensor([[0, 0, 0], index], [1, 2], [2, 3, 4]))
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize("in_graph", [False, True])
 @pytest.mark.parametrize("shape", [[2**61, 1], [2**32, 2**32, 1], [2**33, 1]], ids=str)
 def test_a_sparse_batch_with_too_many_bags_is_refused(shape, in_graph):

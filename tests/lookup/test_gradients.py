@@ -30,6 +30,7 @@ IDS = ragged([[0, 2, 2], [], [1]])
 SUMMED = np.float32([[1, 1], [1, 1], [2, 2], [0, 0], [0, 0], [0, 0]])
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize("combiner", COMBINERS)
 def test_gradients_equal_numeric_slopes(combiner):
     def lookup(table, weights):
@@ -64,6 +65,7 @@ def test_a_sparse_gradient_knows_the_tables_shape_and_holds_only_real_rows():
     assert_equal(E[:, 0] - table[:, 0], [0, 0, 0, 0, 1, 0])
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize("in_graph", [False, True])
 def test_the_gradient_reaches_whatever_a_table_tensor_was_computed_from(in_graph):
     source = tf.Variable(E)
@@ -76,6 +78,7 @@ def test_the_gradient_reaches_whatever_a_table_tensor_was_computed_from(in_graph
     assert_equal(dense((tf.function(gradient) if in_graph else gradient)()), 3 * SUMMED)
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize("max_norm", [None, 100.0])
 @pytest.mark.parametrize("tape_in_graph", [False, True])
 @pytest.mark.parametrize("depth", [1, 2])
@@ -115,6 +118,7 @@ def test_gradients_come_out_of_a_loop_and_a_branch():
     assert_equal(dense(gradient(tf.constant(3))), 2 * SUMMED)
 
 
+@pytest.mark.slow_on_portable
 def test_tf_gradients_works_without_a_tape():
     table = tf.Variable(E)
     gradient = tf.function(lambda: tf.gradients(embedding_bag(table, IDS, combiner="sum"), table))
@@ -159,6 +163,7 @@ def test_a_jacobian_is_right():
     assert_equal(jacobian[:, 0, :, 0], [[1, 0, 2, 0, 0, 0], [0] * 6, [0, 1, 0, 0, 0, 0]])
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize("in_graph", [False, True])
 @pytest.mark.parametrize(
     ("power", "first", "second", "max_norm"),

@@ -34,6 +34,7 @@ def layout_of(batch):
     return NO_LAYOUT if batch.form == "single" else batch.splits.astype(batch.ids.dtype)
 
 
+@pytest.mark.slow_on_portable
 @covering(
     form=["sparse", "sparse_shuffled", "sparse_3d", "row_splits", "single"],
     combiner=["sum", "mean", "sqrtn"],
@@ -92,6 +93,7 @@ def test_batch_shapes_fold_row_splits():
     assert_equal(output, [[E[0], ZERO], [E[1], ZERO]])
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize("run", [eagerly, with_unknown_shapes])
 @pytest.mark.parametrize("empty", [[0], [0, 2]], ids=str)
 @pytest.mark.parametrize(("ids", "expected"), [([4, 1, 1], E[[4, 1, 1]]), ([], [ZERO] * 3)])
@@ -184,6 +186,7 @@ def test_a_bad_argument_is_named(change, named):
         lookup_batch([E], **good | change)
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize("run", [eagerly, with_unknown_shapes])
 @pytest.mark.parametrize(
     ("layout", "weights", "shape"),

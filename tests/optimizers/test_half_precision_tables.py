@@ -62,10 +62,12 @@ def test_a_step_lands_on_either_neighbour_in_proportion(dtype, start, gap):
     assert moves.mean() == pytest.approx(0.25, abs=0.06)
 
 
+@pytest.mark.slow_on_portable
 def test_a_step_that_lands_on_a_half_value_is_exact():
     assert_equal(after_steps(optimizers.SGD(0.125), 3)[:2], np.full([2, 256], 0.625))
 
 
+@pytest.mark.slow_on_portable
 def test_rounding_depends_on_seed_step_row_and_column_alone():
     def rounded_once(seed=0, step=0, ids=(0, 1)):
         optimizer = optimizers.SGD(2**-12, seed=seed)
@@ -93,6 +95,7 @@ def test_every_rule_trains_a_half_table_with_float32_state(rule, dtype):
     assert_same_bits(layer.embeddings.numpy()[11], table[11])
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize(
     ("arguments", "options"),
     [

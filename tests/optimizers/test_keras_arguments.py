@@ -63,6 +63,7 @@ def trained(optimizer, run=eagerly, batches=(IDS,) * 5, **options):
     return layer.embeddings.numpy(), kernel.numpy()
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize(("run", "shift"), [(eagerly, 3), (in_graph, 5)], ids=["eager", "graph"])
 @pytest.mark.parametrize("case", ARGUMENTS)
 def test_touched_rows_move_as_with_keras_and_others_keep_their_bits(case, run, shift):
@@ -108,6 +109,7 @@ def one_step_model(optimizer, **options):
     return model, layer.embeddings
 
 
+@pytest.mark.slow_on_portable
 def test_a_new_learning_rate_reaches_a_step_that_is_already_traced():
     model, table = one_step_model(optimizers.SGD(1.0))
     rates = keras.callbacks.LearningRateScheduler(lambda epoch: 10.0**epoch)
@@ -115,6 +117,7 @@ def test_a_new_learning_rate_reaches_a_step_that_is_already_traced():
     assert_equal(table[1], E[1] - 111)
 
 
+@pytest.mark.slow_on_portable
 def test_a_constraint_holds_for_the_whole_table_after_the_update():
     constraint = keras.constraints.MaxNorm(5.0, axis=1)
     model, table = one_step_model(optimizers.SGD(1.0), embeddings_constraint=constraint)
@@ -123,6 +126,7 @@ def test_a_constraint_holds_for_the_whole_table_after_the_update():
     assert_close(np.linalg.norm(table, axis=1), [5] * 6)
 
 
+@pytest.mark.slow_on_portable
 def test_a_regularizer_moves_the_whole_table():
     model, table = one_step_model(
         optimizers.SGD(1.0), embeddings_regularizer=keras.regularizers.L1(0.5)
@@ -131,6 +135,7 @@ def test_a_regularizer_moves_the_whole_table():
     assert_equal(E[:, 0] - table[:, 0], [1.5] + [0.5] * 5)
 
 
+@pytest.mark.slow_on_portable
 def test_dynamic_loss_scaling_skips_a_step_that_overflows():
     optimizer = keras.optimizers.LossScaleOptimizer(row_optimizer("adagrad"), initial_scale=2.0**16)
     model, table = one_step_model(optimizer, dtype="mixed_float16")

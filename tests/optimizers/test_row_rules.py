@@ -96,6 +96,7 @@ def test_odd_widths_lose_no_column_in_an_update(rule):
         assert_close(layer.embeddings, reference_training(rule, table, batches).table)
 
 
+@pytest.mark.slow_on_portable
 @covering(combiner=COMBINERS, by_freq=[False, True], form=["sparse_shuffled", "dense_3d"])
 def test_every_combiner_trains_in_a_graph(backend, combiner, by_freq, form):
     table = random_table()
@@ -125,6 +126,7 @@ def test_repeated_slices_are_summed_first_and_a_zero_sum_touches_nothing(backend
         assert_same_bits(variable[:2], first[:2])
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize("run", [eagerly, in_graph])
 def test_a_batch_with_nothing_to_learn_from_only_counts_a_step(backend, run):
     layer, optimizer = bag_layer(), row_optimizer("adamw")
@@ -177,6 +179,7 @@ def test_any_gathered_variable_is_updated_by_row(backend, kind, shape):
     assert_close(variable.numpy(), expected)
 
 
+@pytest.mark.slow_on_portable
 def test_a_stock_embedding_layer_trains_by_row(backend):
     layer = keras.layers.Embedding(6, 2, weights=[E])
     model = keras.Sequential([layer])

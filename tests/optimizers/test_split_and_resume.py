@@ -96,13 +96,10 @@ def take_steps(model, seeds):
         model.train_on_batch(rng.integers(9, size=[2, 3]), rng.normal(size=2))
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize(
-    ("backend", "case"),
-    [
-        *(pytest.param("native", case, marks=pytest.mark.native) for case in OPTIMIZERS),
-        ("portable", "split"),
-    ],
-    indirect=["backend"],
+    "case",
+    [pytest.param(case, marks=[pytest.mark.slow] * (case != "split")) for case in OPTIMIZERS],
 )
 def test_training_resumes_to_the_same_bits_from_a_keras_file_and_a_checkpoint(
     backend, case, tmp_path

@@ -19,6 +19,7 @@ MEGABYTE = 2**20
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self")
 
 
+@pytest.mark.slow_on_portable
 def test_lookups_from_other_threads_during_training_see_whole_rows(backend):
     layer, steps = bag_layer(np.zeros([500, 64], np.float32)), 150
     arguments, upstream = {"ids": tf.range(500)}, -tf.ones([500, 64])

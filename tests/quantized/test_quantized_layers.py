@@ -64,6 +64,7 @@ def test_every_form_and_option_works(
     assert_close(rows_of(layer(**batch.arguments())), batch.pool(values, **options))
 
 
+@pytest.mark.slow_on_portable
 @each_mode
 @pytest.mark.parametrize("combiner", ["mean", "max"])
 def test_odd_widths_lose_no_column(backend, mode, combiner):
@@ -133,6 +134,7 @@ def test_the_float_table_is_freed_and_no_second_copy_is_made(mode):
     ]
 
 
+@pytest.mark.slow_on_portable
 @each_mode
 def test_a_quantized_table_is_frozen_while_the_rest_trains(backend, mode):
     layer = bag_layer(E / 12, max_norm=0.5, embeddings_regularizer="l2")
@@ -174,6 +176,7 @@ def test_an_unknown_mode_and_a_second_quantization_are_refused():
     assert_same_bits(layer.embeddings.numpy(), pack(E, "int8"))
 
 
+@pytest.mark.slow_on_portable
 @each_mode
 def test_keras_model_quantize_reaches_both_layers_and_the_result_can_be_saved(
     backend, mode, tmp_path

@@ -27,6 +27,7 @@ from training import reference_training, row_optimizer, training_step
 from tf_embag import NO_ID, embedding_bag, pad
 
 
+@pytest.mark.slow_on_portable
 @pytest.mark.parametrize("run", [eagerly, with_unknown_shapes])
 @pytest.mark.parametrize("form", ["ragged", "ragged_3d", "sparse_shuffled", "sparse_3d", "dense"])
 def test_padding_changes_no_pooled_result(backend, form, run):

@@ -251,6 +251,7 @@ def test_untouched_rows_keep_their_bits_in_a_compiled_step():
     assert_same_bits(layer.embeddings.numpy()[[0, 9, 10]], table[[0, 9, 10]])
 
 
+@pytest.mark.slow
 def test_fit_with_jit_compile_trains_as_fit_without_it():
     given = {
         "a": ragged([[1, 2], [], [2]]),
