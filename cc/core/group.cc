@@ -39,8 +39,8 @@ bool FillEntries(const Table& table, const Uses<A>& uses, Chunk chunk, Entry* en
       for (const int64_t stop = std::min(splits[bag + 1], end); i < stop; ++i) {
         const IdKind kind = KindOf(ids[i], rows, padding, skip);
         bad |= kind == IdKind::kBad;
-        entries[first_id + i] = {static_cast<uint32_t>(kind == IdKind::kKept ? ids[i] : rows),
-                                 static_cast<uint32_t>(bag_at ? first_id + i : first_bag + bag)};
+        *entries++ = {static_cast<uint32_t>(kind == IdKind::kKept ? ids[i] : rows),
+                      static_cast<uint32_t>(bag_at ? first_id + i : first_bag + bag)};
         if (bag_at) bag_at[first_id + i] = first_bag + bag;
       }
     }
@@ -53,33 +53,27 @@ bool FillEntries(const Table& table, const Uses<A>& uses, Chunk chunk, Entry* en
   return !bad;
 }
 
-int64_t CountRuns(const Entry* entries, Chunk chunk) {
-  int64_t runs = chunk.begin == 0 && chunk.end > 0;
-  for (int64_t i = std::max<int64_t>(chunk.begin, 1); i < chunk.end; ++i) {
-    runs += entries[i].key != entries[i - 1].key;
-  }
-  return runs;
-}
-
-// Writes the chunk's uses, and the runs from `run` to `end_run`, which start in it.
+// Writes the part's uses, and its rows from `run` on.
 template <typename A>
-void WriteGroups(const Entry* entries, const Uses<A>& uses, Chunk chunk, int64_t run,
-                 int64_t end_run, const Groups<A>& groups) {
+void WriteGroups(const Entry* entries, const Uses<A>& uses, SortedPart part, int64_t run,
+                 const Groups<A>& groups) {
+  const int64_t end_run = run + part.distinct_keys;
   int64_t* const rows = groups.rows.get();
   int64_t* const splits = groups.splits.get();
   int64_t* const bags = groups.bags.get();
-  int64_t previous = chunk.begin > 0 ? int64_t{entries[chunk.begin - 1].key} : -1;
-  for (int64_t i = chunk.begin; run < end_run; ++i) {  // no branch: runs end unpredictably
-    const int64_t row = rows[run] = entries[i].key;
-    splits[run] = i;
+  int64_t previous = -1;
+  // No branch, since runs end unpredictably.
+  for (int64_t i = part.begin; run < end_run; ++i) {
+    const int64_t row = entries[i].key;
+    rows[run] = row, splits[run] = i;
     run += row != previous;
     previous = row;
   }
   if (!uses.bag_at.get()) {
-    for (int64_t i = chunk.begin; i < chunk.end; ++i) bags[i] = entries[i].value;
+    for (int64_t i = part.begin; i < part.end; ++i) bags[i] = entries[i].value;
     return;
   }
-  for (int64_t i = chunk.begin; i < chunk.end; ++i) {
+  for (int64_t i = part.begin; i < part.end; ++i) {
     const int32_t position = entries[i].value;
     bags[i] = uses.bag_at[position];
     if (groups.weights.get()) groups.weights[i] = uses.weight_at[position];
@@ -106,7 +100,6 @@ Error GroupByRow(const Batch<A>& batch, const Threads& threads, std::vector<Grou
   for (size_t t = 0; t < tables; ++t) {
     const int64_t size = lists[t].size;
     const bool is_max = batch.tables[t].combiner == Combiner::kMax;
-    lists[t].entries = Buffer<Entry>(size);
     lists[t].largest_key = batch.tables[t].rows;
     Groups<A>& group = (*groups)[t];
     group.bags = Buffer<int64_t>(size);
@@ -116,31 +109,25 @@ Error GroupByRow(const Batch<A>& batch, const Threads& threads, std::vector<Grou
   }
 
   const int workers = threads.WorkersFor(all_ids * kBytesForAnId);
-  const std::vector<Chunk> chunks = Divide(lists, workers);
   std::atomic<bool> good{true};
-  threads.Run(chunks.size(), workers, [&](int64_t c, int) {
-    const int t = chunks[c].list;
-    if (!FillEntries(batch.tables[t], uses[t], chunks[c], lists[t].entries.get())) good = false;
-  });
+  const auto fill = [&](Chunk chunk, Entry* entries) {
+    if (!FillEntries(batch.tables[chunk.list], uses[chunk.list], chunk, entries)) good = false;
+  };
+  const std::vector<SortedPart> parts = SortByKey(lists, fill, threads, workers);
   if (!good) return FindBadId(batch);
-  SortByKey(lists, chunks, threads, workers);
 
-  std::vector<int64_t> runs(chunks.size()), first_run(chunks.size());
-  threads.Run(chunks.size(), workers, [&](int64_t c, int) {
-    runs[c] = CountRuns(lists[chunks[c].list].entries.get(), chunks[c]);
-  });
-  for (size_t c = 0; c < chunks.size(); ++c) {
-    first_run[c] = (*groups)[chunks[c].list].count;
-    (*groups)[chunks[c].list].count += runs[c];
+  std::vector<int64_t> first_runs;
+  for (const SortedPart& part : parts) {
+    first_runs.push_back((*groups)[part.list].count);
+    (*groups)[part.list].count += part.distinct_keys;
   }
   for (Groups<A>& group : *groups) {
     group.rows = Buffer<int64_t>(group.count);
     group.splits = Buffer<int64_t>(group.count + 1);
   }
-  threads.Run(chunks.size(), workers, [&](int64_t c, int) {
-    const int t = chunks[c].list;
-    WriteGroups(lists[t].entries.get(), uses[t], chunks[c], first_run[c], first_run[c] + runs[c],
-                (*groups)[t]);
+  threads.Run(parts.size(), workers, [&](int64_t p, int) {
+    const int t = parts[p].list;
+    WriteGroups(lists[t].sorted.get(), uses[t], parts[p], first_runs[p], (*groups)[t]);
   });
   for (size_t t = 0; t < tables; ++t) {
     Groups<A>& group = (*groups)[t];

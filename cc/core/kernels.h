@@ -29,6 +29,7 @@ struct Panel {
   void (*sum)(const SumJob<A>& job, const Panel& panel, int64_t first_bag, int64_t end_bag, A* out);
   int64_t column;
   int64_t columns;
+  int64_t rows_ahead;  // how far to prefetch
 };
 
 // One step of an optimizer on one table.

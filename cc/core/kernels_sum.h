@@ -11,18 +11,6 @@ namespace {
 // AVX2 has 16 registers, which cover 128 floats. The baseline set is kept small to compile fast.
 constexpr int kMostVectors = kVectorBytes == 16 ? 8 : 16;
 
-// Enough cache lines in flight to cover the latency of memory.
-#ifndef LINES
-#define LINES 96
-#endif
-#ifndef MOST
-#define MOST 32
-#endif
-#ifndef HINT
-#define HINT 3
-#endif
-constexpr int kLinesAhead = LINES;
-
 // The last vector ends at the panel's end, and so may overlap the one before it: no masks needed.
 template <Storage kStorage, bool kWeighted, int kLanes, int kVectors,
           typename A = typename Reader<kStorage>::A>
@@ -31,27 +19,26 @@ void SumPanel(const SumJob<A>& job, const Panel<A>& panel, int64_t first_bag, in
   using Row = Reader<kStorage>;
   constexpr int kStep = kLanes * Row::kBits / 8;
   constexpr int kLines = (kVectors * kLanes * Row::kBits + 511) / 512;
-  constexpr int kAhead = kLinesAhead / kLines < 8      ? 8
-                         : kLinesAhead / kLines > MOST ? MOST
-                                                       : kLinesAhead / kLines;
+  const int64_t ahead = panel.rows_ahead;
   const int64_t skipped = panel.column * Row::kBits / 8, row_bytes = job.row_bytes;
   const int64_t last_column = panel.columns - kLanes, last = last_column * Row::kBits / 8;
   const int64_t row_end = row_bytes - skipped, last_id = job.end - 1;
   const int64_t last_byte = (Row::kPacked ? row_end : last + kStep) - 1;
   const char* const table = job.table + skipped;
+  const bool straddles = (reinterpret_cast<uintptr_t>(table) | row_bytes) % 64 || Row::kPacked;
   const int64_t* const rows = job.rows;
   const A* const weights = job.weights;
 
   const auto prefetch = [&](int64_t i) __attribute__((always_inline)) {
     const char* const row = table + rows[i < last_id ? i : last_id] * row_bytes;
 #pragma GCC unroll 16
-    for (int line = 0; line < kLines; ++line) __builtin_prefetch(row + 64 * line, 0, HINT);
-    __builtin_prefetch(row + last_byte, 0, HINT);
+    for (int line = 0; line < kLines; ++line) __builtin_prefetch(row + 64 * line);
+    if (straddles) __builtin_prefetch(row + last_byte);
   };
 
   int64_t i = job.splits[first_bag];
   if (first_bag == 0) {
-    for (int64_t k = i; k < i + kAhead && k <= last_id; ++k) prefetch(k);
+    for (int64_t k = i; k < i + ahead && k <= last_id; ++k) prefetch(k);
   }
   out += panel.column;
   for (int64_t bag = first_bag; bag < end_bag; ++bag, out += job.width) {
@@ -59,7 +46,7 @@ void SumPanel(const SumJob<A>& job, const Panel<A>& panel, int64_t first_bag, in
 #pragma GCC unroll 16
     for (int v = 0; v < kVectors; ++v) sums[v] = Vector<A, kLanes>{};
     for (const int64_t end = job.splits[bag + 1]; i < end; ++i) {
-      prefetch(i + kAhead);
+      prefetch(i + ahead);
       const char* const row = table + rows[i] * row_bytes;
       const Row reader(row + row_end);
 #pragma GCC unroll 16
@@ -93,7 +80,7 @@ Panel<A> WidestPanel(int64_t column, int64_t columns) {
     }
   }
   return {SumPanel<kStorage, kWeighted, kLanes, kVectors>, column,
-          usable < kVectors * kLanes ? usable : kVectors * kLanes};
+          usable < kVectors * kLanes ? usable : kVectors * kLanes, 0};
 }
 
 template <Storage kStorage, typename A = typename Reader<kStorage>::A>

@@ -153,12 +153,12 @@ class Pooler {
   // Takes the largest values if there are `winners` to record, and otherwise sums.
   void PoolRowByRow(const RowReader<A>& reader, const SumJob<A>& job, int64_t bags,
                     const int32_t* positions, A* values, int32_t* winners, A* buffer) const {
-    const int64_t width = job.width;
+    const int64_t width = job.width, ahead = reader.rows_ahead();
     std::fill_n(values, bags * width, A(0));
     if (winners) std::fill_n(winners, bags * width, -1);
     for (int64_t bag = 0; bag < bags; ++bag) {
       for (int64_t i = job.splits[bag]; i < job.splits[bag + 1]; ++i) {
-        if (i + kRowsAhead < job.end) reader.Prefetch(job.rows[i + kRowsAhead]);
+        if (i + ahead < job.end) reader.Prefetch(job.rows[i + ahead]);
         const A* const row = reader.Read(job.rows[i], buffer);
         const A weight = job.weights ? job.weights[i] : 1;
         if (winners) {

@@ -9,10 +9,16 @@
 
 namespace embag {
 
+// How many rows ahead to prefetch. About 70 cache lines in flight cover the latency of memory, and
+// half or twice as many measure alike.
+inline int64_t RowsAhead(int64_t row_bytes) { return std::clamp<int64_t>(4608 / row_bytes, 4, 32); }
+
 inline void Prefetch(const void* memory, int64_t bytes) {
   const char* const start = static_cast<const char*>(memory);
+  const int64_t skew = reinterpret_cast<uintptr_t>(start) % 64;
   for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(start + at);
-  __builtin_prefetch(start + bytes - 1);
+  if (skew) __builtin_prefetch(start + bytes - 1);
+  asm volatile("");  // or GCC finds that callers have no effect, and drops the calls
 }
 
 // Sums whole rows, as one panel of columns after another.
@@ -22,7 +28,9 @@ class Summer {
   Summer() = default;
   Summer(Storage storage, bool weighted, int64_t width) {
     for (int64_t column = 0; column < width; column += panels_.back().columns) {
-      panels_.push_back(ActiveKernels<A>().panel_at(storage, weighted, column, width));
+      Panel<A>& panel =
+          panels_.emplace_back(ActiveKernels<A>().panel_at(storage, weighted, column, width));
+      panel.rows_ahead = RowsAhead(RowBytes(storage, panel.columns));
     }
   }
 
@@ -41,6 +49,7 @@ class RowReader {
   explicit RowReader(const Table& table)
       : table_(table), copy_(table.storage, false, table.width) {}
 
+  int64_t rows_ahead() const { return RowsAhead(table_.row_bytes()); }
   void Prefetch(int64_t row) const { embag::Prefetch(Address(row), table_.row_bytes()); }
 
   // The row, in the table itself or in `buffer`.
@@ -95,8 +104,5 @@ class RowReader {
   const Table& table_;
   Summer<A> copy_;
 };
-
-// How far ahead a loop over RowReader prefetches: its work for a row takes longer than a sum's.
-constexpr int64_t kRowsAhead = 8;
 
 }  // namespace embag

@@ -1,8 +1,10 @@
-// A stable radix sort of many lists at once. Threads share each list by position, so a hot key
-// unbalances nothing.
+// A stable radix sort of many lists at once, in two parallel phases. First each chunk of a list is
+// dealt into buckets by its keys' top bits, then each range of buckets is sorted. Both work within
+// one core's cache, and an entry crosses between cores only once, in a sequential read.
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "cc/core/memory.h"
@@ -16,21 +18,26 @@ struct Entry {
 };
 
 struct EntryList {
-  Buffer<Entry> entries;
   int64_t size = 0;
   uint32_t largest_key = 0;
+  Buffer<Entry> sorted;
 };
 
-// A stretch of one list, which is one thread's task.
 struct Chunk {
   int list;
   int64_t begin, end;
 };
 
-// Chunks that cover the lists in order.
-std::vector<Chunk> Divide(const std::vector<EntryList>& lists, int workers);
+// A stretch of a sorted list that shares no key with another.
+struct SortedPart : Chunk {
+  int64_t distinct_keys;
+};
 
-void SortByKey(std::vector<EntryList>& lists, const std::vector<Chunk>& chunks,
-               const Threads& threads, int workers);
+// Makes a chunk's entries, from `entries[0]` on.
+using Fill = std::function<void(Chunk chunk, Entry* entries)>;
+
+// Gives each list its `sorted` entries, and returns parts that cover them in order.
+std::vector<SortedPart> SortByKey(std::vector<EntryList>& lists, const Fill& fill,
+                                  const Threads& threads, int workers);
 
 }  // namespace embag

@@ -1,21 +1,13 @@
 #include "cc/core/update.h"
 
-#include <cstdlib>
-
 #include "cc/core/row_gradients.h"
 
 namespace embag {
 namespace {
 
-// Rows and their state are prefetched about this far ahead, which covers the latency of memory.
-static int64_t kBytesAhead = getenv("AHEAD") ? atoi(getenv("AHEAD")) : 6 << 10;
-
 template <typename A>
 struct Updater {
-  int64_t rows_ahead() const {
-    const int64_t bytes = row_bytes + slots * job.slot_width * sizeof(A);
-    return std::clamp<int64_t>(kBytesAhead / bytes, 2, 32);
-  }
+  int64_t rows_ahead() const { return RowsAhead(row_bytes + slots * job.slot_width * sizeof(A)); }
 
   void Prefetch(int64_t index) const {
     const int64_t row = rows[index];

@@ -35,12 +35,13 @@ Error WeightGradients(const Batch<A>& batch, const Upstream<A>& upstream, A* gra
   const int workers = threads.WorkersFor(plan.bytes);
   const PerWorker<A> buffers(workers, width);
   const RowReader<A> reader(table);
+  const int64_t rows_ahead = reader.rows_ahead();
   threads.Run(plan.tasks.size(), workers, [&](int64_t t, int worker) {
     const Task& task = plan.tasks[t];
     for (int64_t bag = task.first_bag, i = task.begin; bag < task.end_bag; ++bag) {
       const A* const from = upstream.values + bag * width;
       for (const int64_t end = std::min(feature.splits[bag + 1], task.end); i < end; ++i) {
-        const int64_t ahead = i + kRowsAhead;
+        const int64_t ahead = i + rows_ahead;
         if (ahead < task.end && kept(ahead)) reader.Prefetch(feature.ids[ahead]);
         gradients[i] = 0;
         if (!kept(i)) continue;

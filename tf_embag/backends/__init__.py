@@ -58,13 +58,13 @@ def update(targets: list[Target], step: Step) -> None:
 
 def sum_repeats(name: str, gradient: tf.IndexedSlices, rows: int, device: str) -> tf.IndexedSlices:
     """The same gradient in the math type, with at most one non-zero slice for each row."""
-    backend = native_update if is_native(device) else portable_update
+    backend = native_update if is_native(device, gradient.dtype.name) else portable_update
     return backend.sum_repeats(name, gradient, rows)
 
 
 def _native_device(values: Any) -> tuple[str] | None:
     device = device_of(values)
-    return (device,) if is_native(device) else None
+    return (device,) if is_native(device, values.dtype.name) else None
 
 
 def _partition(sources: Iterable[Source]) -> dict[Any, list[int]]:
