@@ -28,7 +28,7 @@ test-slow: $(VENV)/has-test $(VENV)/has-notebooks $(LIBRARY)
 
 sanitize: compiler
 	$(PYTHON) cc/tests/run.py --sanitize=address,undefined
-	$(PYTHON) cc/tests/run.py --sanitize=thread
+	$(PYTHON) cc/tests/run.py --sanitize=thread --variant=baseline
 
 bench: $(VENV)/has-bench $(LIBRARY)
 	$(BIN)/python benchmarks/run_all.py
