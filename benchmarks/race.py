@@ -1,0 +1,95 @@
+"""Time tf_embag beside its peers on the workloads of workloads.py.
+
+Tasks: `forward` looks every table up once; `int8` and `int4` do so on quantized tables;
+`adagrad` and `rowwise` add the backward pass and that optimizer's update.
+
+Each runner gets a process of its own, so that no thread pool spins beside another's, and the
+runners take turns for `--rounds` rounds. Batches rotate, so that rows are not served from cache.
+Ratios are each runner's time over the first runner's. The peers need `torch==2.13.0` and
+`fbgemm-gpu-cpu==1.8.0`. The runner `limit` is no peer: it only moves the rows, on huge pages,
+with no pooling, grouping or output, which estimates the best that this machine's memory allows.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+from runners import RUNNERS, Steps
+from workloads import WORKLOADS
+
+PEERS = {
+    "forward": ["torch", "fbgemm", "tensorflow", "keras", "limit"],
+    "adagrad": ["fbgemm", "torch", "tensorflow", "keras", "limit"],
+    "rowwise": ["fbgemm", "limit"],
+    "int8": ["torch"],
+    "int4": ["torch"],
+}
+BATCHES = 16
+
+
+def median_ms(steps: Steps, seconds: float = 1.5) -> float:
+    for step in steps[:2]:
+        step()
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < 3 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        steps[(len(times) + 2) % len(steps)]()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e3
+
+
+def in_own_process(task: str, workload: str, runner: str) -> float:
+    command = [sys.executable, __file__, "--task", task, "--one", workload, runner]
+    done = subprocess.run(
+        command, capture_output=True, text=True, env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "2"}
+    )
+    if done.returncode:
+        sys.exit(f"{runner} failed on {workload}: {done.stderr.strip()[-1500:]}")
+    return float(done.stdout.split()[-1])
+
+
+def race(task: str, workload: str, runners: list[str], rounds: int) -> dict[str, float]:
+    """Each runner's median milliseconds for a step."""
+    times = [[in_own_process(task, workload, r) for r in runners] for _ in range(rounds)]
+    return {r: statistics.median(row[i] for row in times) for i, r in enumerate(runners)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--task", choices=PEERS, default="forward")
+    parser.add_argument("--workloads", default=",".join(WORKLOADS))
+    parser.add_argument("--runners", help="default: embag and every peer that has the task")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+
+    if args.one:
+        w = WORKLOADS[args.one[0]]
+        print(median_ms(RUNNERS[args.one[1]](w, w.batches(BATCHES), args.task)))
+        return
+
+    able = ["embag", "portable", *PEERS[args.task]]
+    runners = args.runners.split(",") if args.runners else ["embag", *PEERS[args.task]]
+    if not set(runners) <= set(able):
+        parser.error(f"the runners for {args.task} are {', '.join(able)}")
+    for workload in args.workloads.split(","):
+        ms = race(args.task, workload, runners, args.rounds)
+        if args.json:
+            print(json.dumps({"task": args.task, "workload": workload, "ms": ms}), flush=True)
+        else:
+            cells = (f"{r} {t:.2f} ms ({t / ms[runners[0]]:.2f}x)" for r, t in ms.items())
+            print(f"{args.task} {workload:8}", " | ".join(cells), flush=True)
+
+
+if __name__ == "__main__":
+    main()
