@@ -7,6 +7,7 @@ import mmap
 import subprocess
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -113,7 +114,7 @@ def run_tensorflow(w: Workload, batches: Batches, task: str) -> Steps:
 
 
 def run_keras(w: Workload, batches: Batches, task: str) -> Steps:
-    """What a Keras user writes today: `embedding_lookup_sparse` on ragged ids, and Keras's Adagrad."""
+    """What a Keras user writes today: `embedding_lookup_sparse`, and Keras's Adagrad."""
     import keras
     import tensorflow as tf
 
@@ -150,9 +151,7 @@ def run_torch(w: Workload, batches: Batches, task: str) -> Steps:
         pack, pool = (
             getattr(torch.ops.quantized, f"{stem}_{op}") for op in ("prepack", "rowwise_offsets")
         )
-        bags = [
-            lambda *bag, t=pack(b.weight): pool(t, *bag, include_last_offset=True) for b in bags
-        ]
+        bags = [partial(pool, pack(b.weight), include_last_offset=True) for b in bags]
 
     def step(batch):
         outputs = [bag(ids, splits) for bag, (ids, splits) in zip(bags, batch, strict=True)]
@@ -192,7 +191,7 @@ def run_fbgemm(w: Workload, batches: Batches, task: str) -> Steps:
         if task in TRAINING:
             output.backward(grad)
 
-    return [lambda batch=joined(batch): step(*batch) for batch in batches]
+    return [partial(step, *joined(batch)) for batch in batches]
 
 
 def run_limit(w: Workload, batches: Batches, task: str) -> Steps:
