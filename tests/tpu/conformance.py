@@ -197,7 +197,7 @@ def test_fit_evaluate_and_predict_agree_with_the_cpu(strategy, on_engine):
     with strategy.scope():
         model, bag = compiled_model(on_engine)
     twin, twin_bag = compiled_model(engine=False)
-    twin_bag.set_tables(bag.get_tables())
+    bag.set_tables(twin_bag.get_tables())
     dataset, distributed = examples(strategy)
     model.fit(distributed, shuffle=False, verbose=0)
     twin.fit(dataset, shuffle=False, verbose=0)

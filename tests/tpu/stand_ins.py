@@ -67,9 +67,21 @@ def tpu_strategy(engine="UNSUPPORTED", device_assignment=None):
         mock.patch.object(tpu_ops, "is_tpu_embedding_initialized", system.engine.is_configured),
     ):
         strategy = tf.distribute.TPUStrategy(LocalResolver(engine), device_assignment)
+        create = strategy.extended._create_variable
+        strategy.extended._create_variable = lambda make, **how: create(_on_cpu(make), **how)
         devices = strategy.extended.worker_devices
         system.engine.cores = [tf.DeviceSpec.from_string(d).device_index for d in devices]
         yield strategy
+
+
+def _on_cpu(make_variable):
+    """Puts core i's variables on CPU i, since TensorFlow tells the copies apart by device."""
+
+    def make(**how):
+        with tf.device(context.context().device_name.replace("TPU:", "CPU:")):
+            return make_variable(**how)
+
+    return make
 
 
 def _needs_tpu(op):

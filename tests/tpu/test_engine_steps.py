@@ -45,7 +45,7 @@ def v2():
 
 
 def mode_of(enqueue):
-    return tf.get_static_value(enqueue.inputs[-1])
+    return tf.get_static_value(enqueue.inputs[-1]).item()
 
 
 def two_tables(strategy, **limits):
@@ -181,7 +181,7 @@ def test_the_host_enqueues_each_batch_on_its_replicas_core(cores, ordinals):
     enqueues = ops_of(function, ENQUEUE)
     assert [op.get_attr("device_ordinal") for op in enqueues] == ordinals
     assert {(op.device, mode_of(op)) for op in enqueues} == {(f"{HOST}/device:CPU:0", b"train")}
-    assert bridged(function)[0].count(ENQUEUE) == 2
+    assert bridged(function)[0].count(f'"tf.{ENQUEUE}"(') == 2
 
 
 @pytest.mark.slow
@@ -212,20 +212,20 @@ def test_enqueues_that_would_leave_the_chips_waiting_are_refused(v1):
     both = [(0, [[7]]), (1, [[8]])]
     for batches, how, message in [
         ([(2, [[7]])], {}, "device_ordinal=2 names no device.*TPU:0, .*TPU:1"),
-        ([(-1, [[7]])], {}, "takes 2 batches; got 1"),
+        ([(0, per_replica(v1, [tf.constant([[7]])] * 2))], {}, "takes one replica's batch"),
         (both[:1], {}, "needs one batch on each"),
         (both, {"training": True, "mode_override": "inference"}, "enqueued with training=True"),
         (both, {"mode_override": "training"}, "enqueued with training=False"),
     ]:
         with pytest.raises(ValueError, match=message):
             enqueue_on(v1, layer, batches, **how)
-    with pytest.raises(ValueError, match="in the tf.function"):
+    with pytest.raises(ValueError, match=r"in the tf\.function"):
         layer.enqueue([[7]], training=False)
 
 
 def test_a_bad_id_enqueued_from_the_host_raises(v1):
     layer, _ = small_layer(v1, on_engine=True)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="outside table 't'"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="is outside table"):
         enqueue_on(v1, layer, [(0, [[7]]), (1, [[ROWS]])])
 
 

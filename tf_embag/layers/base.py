@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import keras
@@ -130,9 +129,8 @@ class BagLayer(keras.Layer):
         if (engine := self._on_engine()) is None:
             return
         parts = [self._by_feature(part) for part in (ids, weights, offsets)]
-        replicas = engine.strategy.experimental_local_results(parts)
-        batches = [partial(self._requests, *replica, {}) for replica in replicas]
-        engine.enqueue(batches, self._trains(mode, training) and engine.trains(mode), ordinal)
+        trains = self._trains(mode, training) and engine.trains(mode)
+        engine.enqueue(parts, lambda batch: self._requests(*batch, {}), trains, ordinal)
 
     def quantize(
         self, mode: str | None = None, type_check: bool = True, config: Any = None

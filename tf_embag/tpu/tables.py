@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -16,6 +16,7 @@ from tf_embag.table import Table
 from tf_embag.tpu import translation
 from tf_embag.tpu.feed import Feed, Request, move_to_host
 
+Requester = Callable[[Any], Mapping[str, Request]]  # takes one replica's part of a batch
 Send = Callable[[list[tf.Tensor]], None]  # takes a gradient for each feature, and updates
 
 
@@ -78,10 +79,8 @@ class EngineTables:
     def write(self, tables: Iterable[tuple[str, np.ndarray]]) -> None:
         raise NotImplementedError
 
-    def enqueue(
-        self, batches: Sequence[Callable[[], Mapping[str, Request]]], training: bool, ordinal: int
-    ) -> None:
-        """Hands over batches ahead of their step. Only V1 has a queue."""
+    def enqueue(self, batch: Any, requests_of: Requester, training: bool, ordinal: int) -> None:
+        """Hands over a batch ahead of its step. Only V1 has a queue."""
 
     def take_enqueued(self, mode: str, training: bool) -> tuple[list[tf.Tensor], Any] | None:
         """As `run`, if the host has enqueued this step's batches. `Send` is None for inference."""
@@ -231,8 +230,8 @@ def engine_state(model: keras.Layer) -> list[Any]:
 
 def _initial_values(table: Table) -> np.ndarray:
     initializer = table.embeddings_initializer
-    if isinstance(initializer, keras.Initializer):  # a copy of an unseeded one draws a new seed
-        initializer = initializer.clone()
+    if isinstance(initializer, keras.Initializer) and "seed" in initializer.get_config():
+        initializer = initializer.clone()  # so that tables that share an unseeded one differ
     values = np.array(initializer((table.input_dim, table.output_dim), dtype="float32"))
     if table.options.padding_idx is not None:
         values[table.options.padding_idx] = 0

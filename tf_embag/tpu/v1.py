@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_embag import _internals, devices
-from tf_embag.tpu.feed import Feed, Request, move_to_host
-from tf_embag.tpu.tables import EngineTables, Send
+from tf_embag.tpu.feed import Feed, move_to_host
+from tf_embag.tpu.tables import EngineTables, Requester, Send
 
 _NAME = "tf_embag"  # a TPU system has one TPUEmbedding, so one name pairs its ops
 
@@ -50,29 +50,31 @@ class V1Tables(EngineTables):
         _internals.name_enqueue(enqueue, _NAME)
         return self._dequeue(_NAME)
 
-    def enqueue(
-        self, batches: Sequence[Callable[[], Mapping[str, Request]]], training: bool, ordinal: int
-    ) -> None:
+    def enqueue(self, batch: Any, requests_of: Requester, training: bool, ordinal: int) -> None:
         if tf.executing_eagerly() or _internals.tpu_step()[0] is not None:
             raise ValueError(
                 "Call enqueue() in the tf.function that calls strategy.run, before that call."
             )
-        every_core = self.strategy.extended.worker_devices  # by replica, as they were assigned
-        cores = every_core if ordinal == -1 else [devices.core_of(self.strategy, ordinal)]
-        if len(batches) != len(cores):
+        if ordinal == -1:
+            cores = self.strategy.extended.worker_devices  # by replica, as they were assigned
+            parts = self.strategy.experimental_local_results(batch)
+        elif any(isinstance(x, tf.distribute.DistributedValues) for x in tf.nest.flatten(batch)):
             raise ValueError(
-                f"With device_ordinal={ordinal}, enqueue() takes {len(cores)} batches; got "
-                f"{len(batches)}. Pass per-replica values with -1, or one batch with its core."
+                f"device_ordinal={ordinal} takes one replica's batch. For per-replica values, "
+                "use -1."
             )
+        else:
+            cores, parts = [devices.core_of(self.strategy, ordinal)], [batch]
         graph = tf.compat.v1.get_default_graph()
         if self._enqueued is None or self._enqueued.graph is not graph:
             self._enqueued = _Enqueued(graph, training)
         if self._enqueued.training != training:
             raise ValueError("The batches of a step must all be for training, or none of them.")
-        for batch, core in zip(batches, cores, strict=True):
+        for part, core in zip(parts, cores, strict=True):
             spec = tf.DeviceSpec.from_string(core)
             with tf.device(spec.replace(device_type="CPU", device_index=0).to_string()):
-                self._enqueue_op(list(self.feeds(batch()).values()), training, spec.device_index)
+                feeds = self.feeds(requests_of(part))
+                self._enqueue_op(list(feeds.values()), training, spec.device_index)
             self._enqueued.cores.append(core)
 
     def take_enqueued(self, mode: str, training: bool) -> tuple[list[tf.Tensor], Any] | None:
