@@ -9,6 +9,8 @@ CORE_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math
 # The ops hold no inner loop, and TensorFlow's headers are slow to optimise.
 OP_FLAGS = ["-O1", "-Wno-deprecated-declarations"]
 
+TEST_FLAGS = ["-std=c++17", "-O1", "-ffp-contract=off", "-Wall"]
+
 # kernels.cc is compiled once for each. Other processors than x86-64 get the first alone.
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 INSTRUCTION_SETS = {

@@ -22,6 +22,7 @@ def report() -> str:
     backend, instruction_set = tf_embag.runtime()
     if instruction_set and (cap := os.environ.get("TF_EMBAG_ISA")):
         instruction_set += f" (TF_EMBAG_ISA={cap}; unset it to get the processor's best)"
+    cuda = "built" if library.HAS_CUDA else f"none (`{library.REBUILD} --cuda` adds them)"
     facts = {
         "tf_embag": tf_embag.__version__,
         "TensorFlow": tf.__version__,
@@ -30,6 +31,7 @@ def report() -> str:
         "op library": library.PROBLEM or library.PATH,
         "backend": backend,
         "instruction set": instruction_set or "none",
+        "CUDA kernels": cuda,
         "huge pages": huge_pages(),
     }
     return "\n".join(f"{name + ':':17}{fact}" for name, fact in facts.items())
@@ -50,6 +52,7 @@ def rebuild(cuda: bool) -> None:
     root = package if (package / "cc").is_dir() else package.parent  # a wheel, or a checkout
     if not os.access(package, os.W_OK):
         raise PermissionError(f"{package} is not writable. Rebuild as the user who installed it.")
+    building.find_compiler()  # the quickest failure comes first
     print(f"Building against TensorFlow {tf.__version__}, which takes a minute or two.", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         objects = building.object_folder(Path(scratch))
