@@ -16,7 +16,6 @@ import tensorflow as tf
 from tf_embag.layers import Tokenizer
 
 CYRILLIC = "".join(map(chr, range(0x430, 0x450)))
-TEXTS = 16_384
 
 
 def sentences(count: int, alphabet: str, distinct_words: int = 50_000) -> list[str]:
@@ -112,19 +111,29 @@ def time_adapt(texts: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--texts", type=int, default=16_384, help="a multiple of 4096")
+    args = parser.parse_args()
+    rounds = args.rounds
 
     print("| Work | Run in | Batch | Tokenizer, texts/s | Keras, texts/s | Ratio |")
     print("|---|---|---|---|---|---|")
-    latin = sentences(TEXTS, string.ascii_lowercase)
+    latin = sentences(args.texts, string.ascii_lowercase)
     race("ASCII words", latin, 1, rounds)
     race("ASCII words and pairs", latin, 2, rounds)
-    race("Cyrillic words", sentences(TEXTS, CYRILLIC), 1, rounds, standardize=unicode_standardize)
+    mixed = [text + " café" * (place % 100 == 0) for place, text in enumerate(latin)]
+    race("Words, 1% of texts not ASCII", mixed, 1, rounds)
+    race(
+        "Cyrillic words",
+        sentences(args.texts, CYRILLIC),
+        1,
+        rounds,
+        standardize=unicode_standardize,
+    )
 
     print("\n| Text, MB | Distinct words | `adapt`, s | s per MB |\n|---|---|---|---|")
-    corpus = sentences(400_000, string.ascii_lowercase, distinct_words=400_000)
-    for count in (25_000, 100_000, 400_000):
-        time_adapt(corpus[:count])
+    corpus = sentences(16 * args.texts, string.ascii_lowercase, distinct_words=16 * args.texts)
+    for multiple in (1, 4, 16):
+        time_adapt(corpus[: multiple * args.texts])
 
 
 if __name__ == "__main__":

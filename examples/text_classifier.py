@@ -21,8 +21,8 @@ def build_model(texts: np.ndarray, classes: int) -> keras.Model:
     tokenizer = tf_embag.layers.Tokenizer(word_ngrams=2, char_ngrams=(2, 5))
     tokenizer.adapt(texts, max_tokens=1_000_000)
     bag = tf_embag.layers.EmbeddingBag(tokenizer.vocabulary_size(), WIDTH, combiner="sqrtn")
-    head = [keras.layers.Dropout(DROPOUT), keras.layers.Dense(classes)]
-    return keras.Sequential([keras.Input((), dtype="string"), tokenizer, bag, *head])
+    head = [keras.layers.Dropout(DROPOUT), keras.layers.Dense(classes, name="logits")]
+    return keras.Sequential([keras.Input((), dtype="string", name="text"), tokenizer, bag, *head])
 
 
 def train(texts: np.ndarray, targets: np.ndarray) -> keras.Model:

@@ -60,7 +60,7 @@ def reference_char_buckets(words, shortest, longest, buckets):
         (" \t\r\n\u2003?!", []),
     ],
 )
-@pytest.mark.parametrize("neighbour", ["x", "é"], ids=["among ASCII", "among others"])
+@pytest.mark.parametrize("neighbour", ["x", "é"], ids=["ASCII batch", "other batch"])
 def test_words_are_split_and_lowered_in_every_script(text, words, neighbour):
     tokens = Words().tokenize([neighbour, text, neighbour.upper()])
     assert decoded(tokens) == [[neighbour], words, [neighbour]]

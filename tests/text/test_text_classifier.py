@@ -72,9 +72,12 @@ def test_a_bad_file_gets_a_message_that_names_the_cause(content, message, tmp_pa
 LOAD_SCRIPT = """
 import sys, keras, tensorflow as tf, tf_embag
 path, texts = sys.argv[1], tf.constant(["The кот is here", "SOUP!", "月", ""])
-is_keras = path.endswith(".keras")
-model = keras.saving.load_model(path) if is_keras else tf.saved_model.load(path)
-print((model if is_keras else model.serve)(texts).numpy().tolist())
+if path.endswith(".keras"):
+    logits = keras.saving.load_model(path)(texts)
+else:
+    model = tf.saved_model.load(path)
+    logits = model.signatures["serving_default"](text=texts)["logits"]
+print(logits.numpy().tolist())
 """
 
 

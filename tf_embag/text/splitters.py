@@ -1,6 +1,8 @@
 """Splitters turn strings `[batch]` into ragged tokens `[batch, None]`, with TensorFlow ops."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -41,6 +43,10 @@ class Words:
     def tokenize(self, texts: Any) -> tf.RaggedTensor:
         """Splits strings `[batch]` into tokens `[batch, None]`."""
         texts = _as_batch(texts)
+        words, splits = (_as_graph(self) if tf.executing_eagerly() else self._split)(texts)
+        return tf.RaggedTensor.from_row_splits(words, splits, validate=False)
+
+    def _split(self, texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         joined = _joined(texts)
 
         def with_unicode_rules() -> tuple[tf.Tensor, tf.Tensor]:
@@ -51,8 +57,7 @@ class Words:
         texts, joined = tf.cond(is_ascii, lambda: (texts, joined), with_unicode_rules)
         places, words = _words_in(tf.strings.lower(joined) if self.lowercase else joined)
         text_ends = tf.cumsum(tf.cast(tf.strings.length(texts), tf.int64) + 1)
-        splits = tf.searchsorted(places, tf.pad(text_ends, [[1, 0]]), out_type=tf.int64)
-        return tf.RaggedTensor.from_row_splits(words, splits, validate=False)
+        return words, tf.searchsorted(places, tf.pad(text_ends, [[1, 0]]), out_type=tf.int64)
 
     def _simplified(self, texts: tf.Tensor) -> tf.Tensor:
         """Does what lies beyond ASCII, which is slow, in the texts that need it."""
@@ -144,6 +149,13 @@ def check_splitter(splitter: Any) -> None:
             "A splitter gets a string tensor of shape [batch], and must split it with TensorFlow "
             f"ops, as `tf.strings.split` does. Tracing {splitter!r} failed: {error}"
         ) from error
+
+
+@functools.cache
+def _as_graph(splitter: Words) -> Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]:
+    """One graph call costs far less than the splitter's many small ops do eagerly."""
+    function = tf.function(splitter._split, autograph=False)
+    return function.get_concrete_function(tf.TensorSpec([None], tf.string))
 
 
 def _joined(texts: tf.Tensor) -> tf.Tensor:
