@@ -77,6 +77,12 @@ class Table:
         self.embeddings_regularizer = keras.regularizers.get(embeddings_regularizer)
         self.embeddings_constraint = keras.constraints.get(embeddings_constraint)
 
+    def fresh_initializer(self) -> Any:
+        """The initializer. An unseeded one is copied, or tables that share it would be equal."""
+        initializer = self.embeddings_initializer
+        config = initializer.get_config() if hasattr(initializer, "get_config") else {}
+        return initializer.from_config(config) if config.get("seed", 0) is None else initializer
+
     def get_config(self) -> dict[str, Any]:
         options = dataclasses.asdict(self.options)
         return {

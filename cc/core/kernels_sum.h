@@ -11,6 +11,9 @@ namespace {
 // AVX2 has 16 registers, which cover 128 floats. The baseline set is kept small to compile fast.
 constexpr int kMostVectors = kVectorBytes == 16 ? 8 : 16;
 
+// Ids come from memory too. Two tasks on are those that this core will probably check next.
+constexpr uintptr_t kIdBytesAhead = 16 << 10;
+
 // The last vector ends at the panel's end, and so may overlap the one before it: no masks needed.
 template <Storage kStorage, bool kWeighted, int kLanes, int kVectors,
           typename A = typename Reader<kStorage>::A>
@@ -47,6 +50,8 @@ void SumPanel(const SumJob<A>& job, const Panel<A>& panel, int64_t first_bag, in
     for (int v = 0; v < kVectors; ++v) sums[v] = Vector<A, kLanes>{};
     for (const int64_t end = job.splits[bag + 1]; i < end; ++i) {
       prefetch(i + ahead);
+      __builtin_prefetch(
+          reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(rows + i) + kIdBytesAhead));
       const char* const row = table + rows[i] * row_bytes;
       const Row reader(row + row_end);
 #pragma GCC unroll 16

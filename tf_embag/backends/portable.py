@@ -115,8 +115,19 @@ def _combine(feature: Feature, screened: Screened, rows: tf.Tensor) -> tf.Tensor
             rows *= tf.where(wins, weights, zero)
     elif weights is not None:
         rows *= weights
-    sums = tf.math.unsorted_segment_sum(rows, bag, count + 1)[:-1]
+    sums = _sum_by_bag(rows, bag, count + 1)[:-1]
     return sums if divisors is None else sums / tf.where(divisors == 0, one, divisors)[:, None]
+
+
+def _sum_by_bag(rows: tf.Tensor, bag: tf.Tensor, bags: tf.Tensor) -> tf.Tensor:
+    """A segment sum. The stock gradient makes a second pass to clear negative segments."""
+
+    @tf.custom_gradient
+    def total(rows: tf.Tensor) -> tuple[tf.Tensor, Callable[[Any], tf.Tensor]]:
+        sums = tf.math.unsorted_segment_sum(rows, bag, bags)
+        return sums, lambda upstream: tf.gather(tf.convert_to_tensor(upstream), bag)
+
+    return total(rows)
 
 
 def _winners(values: tf.Tensor, bag: tf.Tensor, bags: tf.Tensor) -> tf.Tensor:

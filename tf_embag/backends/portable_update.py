@@ -51,12 +51,33 @@ def _group(name: str, gradient: tf.IndexedSlices, rows: int) -> tuple[Groups, tf
         id=wide,
     )
     groups = Groups.of(ids, rows)
-    values = gradient.values
-    return (
-        groups,
-        groups.sum(tf.cast(values, tf.float32) if values.dtype.size == 2 else values),
-        passed,
-    )
+    return groups, _sum(groups, gradient.values), passed
+
+
+def _sum(groups: Groups, values: tf.Tensor) -> tf.Tensor:
+    if values.dtype.size == 2:
+        return groups.sum(tf.cast(values, tf.float32))
+    merge = _segment_sum_behind(values)
+    if merge is None:
+        return groups.sum(values)
+    # A sum of sums, as after the portable lookup: one pass will do, and the graph drops the other.
+    terms, segments, _ = merge.inputs
+    slots = tf.where(segments < 0, -1, tf.gather(groups.slot_of_id, tf.maximum(segments, 0)))
+    return tf.math.unsorted_segment_sum(terms, slots, tf.size(groups.rows))
+
+
+def _segment_sum_behind(values: tf.Tensor) -> tf.Operation | None:
+    """The `UnsortedSegmentSum` whose `[n, width]` output this is, in the graph being traced."""
+    shape = values.shape
+    if not tf.is_symbolic_tensor(values) or shape.rank != 2 or shape[1] is None:
+        return None
+    while values.shape.rank == 2 and values.shape[1] == shape[1] and not values.op.control_inputs:
+        if values.op.type == "UnsortedSegmentSum" and values.op.inputs[1].shape.rank == 1:
+            return values.op
+        if values.op.type not in ("Identity", "Reshape"):
+            break
+        values = values.op.inputs[0]
+    return None
 
 
 def _apply(

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_embag import checks
+from tf_embag.backends.clipping import divide_by_scale
 from tf_embag.backends.source import Feature
 from tf_embag.limits import NO_ID
 
@@ -79,5 +80,7 @@ def _divisors(feature: Feature, kept: tf.Tensor, bag: tf.Tensor, bags: tf.Tensor
     # Scaled by the largest weight, so that the squares neither overflow nor vanish.
     largest = tf.stop_gradient(tf.math.unsorted_segment_max(tf.abs(weights), bag, bags))
     scale = tf.where(largest > 0, largest, one)
-    squares = tf.math.unsorted_segment_sum(tf.square(weights / tf.gather(scale, bag)), bag, bags)
+    squares = tf.math.unsorted_segment_sum(
+        tf.square(divide_by_scale(weights, tf.gather(scale, bag))), bag, bags
+    )
     return tf.where(squares == 0, zero, scale * tf.sqrt(tf.where(squares == 0, one, squares)))
