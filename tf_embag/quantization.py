@@ -18,6 +18,8 @@ import tensorflow as tf
 
 from tf_embag.options import check_choice
 
+__all__ = ["pack", "unpack"]
+
 PACKED_TYPES = ("int8", "int4")
 _TRAILER_BYTES = {"int8": 8, "int4": 4}
 _VALUES_AT_ONCE = 2**18  # the temporaries stay in cache, and no second float table is made

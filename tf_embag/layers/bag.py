@@ -123,6 +123,7 @@ class EmbeddingBag(BagLayer):
         mask: Any = None,
         ids_mask: Any = None,
     ) -> Any:
+        symbolic.warn_if_densified(self.table, "ids", ids)
         parts = (ids, weights, offsets, ids_mask if mask is None else mask)
         named_ids, named_weights, named_offsets, masks = ({"ids": part} for part in parts)
         return self._look_up(

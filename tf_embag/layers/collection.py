@@ -82,6 +82,8 @@ class EmbeddingBagCollection(BagLayer):
         ids_mask: Any = None,
     ) -> dict[str, Any]:
         self._check_names(ids, weights, offsets)
+        for name, values in ids.items():
+            symbolic.warn_if_densified(self._tables.of_feature[name], name, values)
         masks = mask or ids_mask or {}
         return self._look_up(ids, weights or {}, offsets or {}, masks, training, mode_override)
 

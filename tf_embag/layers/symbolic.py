@@ -1,7 +1,8 @@
-"""The shapes and masks of a feature's output, for Keras to know without running the lookup."""
+"""What Keras needs to know of a feature's output, and what it may have done to the ids."""
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import keras
@@ -44,6 +45,22 @@ def output_mask(table: Table, ids: Any, mask: Any) -> Any:
             kept, keras.ops.not_equal(ids, options.padding_idx % table.input_dim)
         )
     return kept if mask is None else keras.ops.logical_and(kept, mask)
+
+
+def warn_if_densified(table: Table, feature: str, ids: Any) -> None:
+    """Keras silently makes sparse ids dense for an `Input` that is not sparse. A graph shows it."""
+    if table.options.padding_idx == 0 or not tf.is_symbolic_tensor(ids):
+        return
+    op = ids.op
+    while op.type in ("Cast", "Identity"):
+        op = op.inputs[0].op
+    if op.type == "SparseToDense" and tf.get_static_value(op.inputs[3]) == 0:
+        warnings.warn(
+            f"The sparse ids of feature '{feature}' were made dense, so every gap reads row 0 of "
+            f"table '{table.name}'. Start the model with keras.Input(..., sparse=True, "
+            'dtype="int64"), or pass padding_idx=0.',
+            stacklevel=2,
+        )
 
 
 def _is_ragged(ids: Any) -> bool:
