@@ -40,6 +40,7 @@ def _rewrite(source: Source, variable: tf.Variable, ids: tf.Tensor) -> None:
     new = clip_rows(tf.cast(old, source.math_type), max_norm, source.options.norm_type)
     new = tf.where(used[:, None], tf.cast(new, old.dtype), old)
     if sharding.is_served(variable):  # writing back an old row could undo another worker's step
-        changed = tf.reduce_any(new != old, 1)
-        groups, new = replace(groups, rows=groups.rows[changed], mirrored=None), new[changed]
+        changed = tf.where(tf.reduce_any(tf.not_equal(new, old), 1))[:, 0]
+        groups = replace(groups, rows=tf.gather(groups.rows, changed), mirrored=None)
+        new = tf.gather(new, changed)
     groups.write(variable, new)

@@ -66,6 +66,8 @@ def _table_gradient(op: Any, table: int, arguments: op_call.Arguments) -> tf.Ind
             tape.watch(unclipped)
             result = clip_rows(unclipped, max_norm, norm_type)
         sums = tf.cast(tape.gradient(result, unclipped, sums), storage)
+    if 0 <= reading["rows"][0] < 2**31:  # as in the zero slices of a tf.cond's other branch
+        shape = tf.cast(shape, tf.int32)
     return tf.IndexedSlices(sums, rows, shape)
 
 
@@ -93,7 +95,8 @@ def _shape(table: tf.Tensor, static: list[int]) -> tf.Tensor:
 
 
 def _densify(slices: tf.IndexedSlices) -> tf.Tensor:
-    return tf.scatter_nd(slices.indices[:, None], slices.values, slices.dense_shape)
+    shape = tf.cast(slices.dense_shape, slices.indices.dtype)
+    return tf.scatter_nd(slices.indices[:, None], slices.values, shape)
 
 
 def _no_second_derivative(op: Any, *upstreams: Any) -> None:

@@ -97,7 +97,7 @@ class StoredTable:
     def _add_floats(self, layer: keras.Layer) -> None:
         table = self.table
         dtype = table.dtype or layer.variable_dtype
-        self._add(layer, table.output_dim, dtype, _initializer(table), table.trainable)
+        self._add(layer, table.output_dim, dtype, table.fresh_initializer(), table.trainable)
         sharding.regularize_and_constrain(self.weights, table)
         if table.options.padding_idx is not None:
             row = table.options.padding_idx % table.input_dim
@@ -120,11 +120,3 @@ class StoredTable:
             mark_table(weight, self.table.name)
         # tf.train.Checkpoint and SavedModels find a weight only if it is an attribute.
         setattr(layer, f"table_{self._weight_name}", self.variable)
-
-
-def _initializer(table: Table) -> Any:
-    initializer = table.embeddings_initializer
-    if getattr(initializer, "get_config", None) and initializer.get_config().get("seed", 0) is None:
-        # An unseeded Keras initializer draws its seed once, so tables that share it would be equal.
-        return initializer.from_config(initializer.get_config())
-    return initializer

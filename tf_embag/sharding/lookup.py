@@ -7,6 +7,7 @@ that has ids there, so never more rows than ids. The worker adds those up, and d
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -15,7 +16,8 @@ from tf_embag import _internals, backends, checks
 from tf_embag.backends import Feature, Source
 from tf_embag.backends.screening import Screened, screen
 from tf_embag.backends.source import sources_of
-from tf_embag.bags import Bags, one_each, size
+from tf_embag.bags import Bags, size
+from tf_embag.limits import MAX_IDS
 from tf_embag.sharding.shards import is_served, place, run_beside, shards_of
 
 
@@ -73,12 +75,12 @@ def _pool_table(source: Source, users: list[tuple[Bags, Screened]], zeros: bool)
     shares = _shares(source, users, tf.cumsum(counts, exclusive=True))
     bags = tf.concat([share.bags for share in shares], 0)
     if source.options.combiner == "max":
-        partial = _largest(shares, bags, count)
+        answers = _largest(shares, bags, count)
     else:
         # The weights' gradient through a divisor needs the true sums.
         divided = any(b.weights is not None and s.divisors is not None for b, s in users)
-        partial = tf.concat([_sums(share.feature, zeros and not divided) for share in shares], 0)
-    totals = tf.split(tf.math.unsorted_segment_sum(partial, bags, count), counts)
+        answers = tf.concat([_sums(share.feature, zeros and not divided) for share in shares], 0)
+    totals = tf.split(tf.math.unsorted_segment_sum(answers, bags, count), counts)
     outputs = []
     for (feature_bags, screened), pooled in zip(users, totals, strict=True):
         if screened.divisors is not None:
@@ -106,7 +108,7 @@ def _shares(source: Source, users: list[tuple[Bags, Screened]], starts: tf.Tenso
     options = replace(source.options, combiner=combiner, padding_idx=None, out_of_range="skip")
     shares = []
     for shard, rows, bag, positions, *weights in split_ids(source.values, ids, *columns):
-        opens = tf.where(bag != tf.pad(bag, [[1, 0]], constant_values=-1)[:-1])[:, 0]
+        opens = tf.where(bag > tf.pad(bag, [[1, 0]], constant_values=-1)[:-1])[:, 0]
         bags = Bags(source.name, rows, tf.concat([opens, [size(rows)]], 0), *weights)
         part = replace(source, values=shard, options=options, rows=shard.shape[0])
         shares.append(_Share(Feature(part, bags), tf.gather(bag, opens), positions))
@@ -134,31 +136,15 @@ def _sums(feature: Feature, zeros: bool) -> tf.Tensor:
 
 def _largest(shares: list[_Share], bags: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
     """The shards' maxima end to end, with zeros for all but each bag's winner in each column."""
-    answers = [_on_server(s.feature, lambda s=s: _pool_max(s.feature)) for s in shares]
-    maxima = tf.concat([pooled for pooled, _ in answers], 0)
-    positions = tf.concat(
-        [tf.gather(s.positions, winners) for s, (_, winners) in zip(shares, answers, strict=True)],
-        0,
-    )
-    wins = positions == tf.gather(_first_largest(maxima, positions, bags, count), bags)
-    return tf.where(wins, maxima, tf.zeros([], maxima.dtype))
-
-
-def _pool_max(feature: Feature) -> tuple[tf.Tensor, tf.Tensor]:
-    source, bags = feature
-    unpooled = replace(source, options=replace(source.options, combiner="sum"), frozen=True)
-    each = backends.pool([Feature(unpooled, replace(bags, splits=one_each(bags.ids)))], False, False)
-    positions = tf.range(tf.size(bags.ids))[:, None]
-    winners = _first_largest(each[0], positions, bags.bag_of_each_id(), tf.size(bags.splits) - 1)
-    return backends.pool([feature], False, False)[0], winners
-
-
-def _first_largest(
-    values: tf.Tensor, positions: tf.Tensor, bags: tf.Tensor, count: tf.Tensor
-) -> tf.Tensor:
-    """`[count, width]`: the position of the first NaN, or else of the first largest value."""
-    values = tf.stop_gradient(values)
-    largest = tf.gather(tf.math.unsorted_segment_max(values, bags, count), bags)
+    maxima, positions = [], []
+    for share in shares:
+        pooled, winners = _on_server(share.feature, partial(backends.pool_max, share.feature))
+        maxima.append(pooled)
+        positions.append(tf.gather(share.positions, winners))
+    values = tf.concat(maxima, 0)
+    largest = tf.gather(tf.math.unsorted_segment_max(tf.stop_gradient(values), bags, count), bags)
+    # The first NaN wins, or else the first largest value, in the order of the call's ids.
     tier = tf.where(tf.math.is_nan(values), 0, tf.where(values == largest, 1, 2))
-    rank = tf.cast(tier, tf.int64) * 2**31 + tf.cast(positions, tf.int64)
-    return tf.cast(tf.math.unsorted_segment_min(rank, bags, count) % 2**31, tf.int32)
+    rank = tf.cast(tier, tf.int64) * MAX_IDS + tf.cast(tf.concat(positions, 0), tf.int64)
+    wins = rank == tf.gather(tf.math.unsorted_segment_min(rank, bags, count), bags)
+    return tf.where(wins, values, tf.zeros([], values.dtype))

@@ -1,0 +1,28 @@
+"""Tests that each of two MultiWorkerMirroredStrategy workers runs. test_clusters.py starts them."""
+
+import pytest
+import tensorflow as tf
+from batches import assert_same_bits
+from scenarios import CASES, Job
+
+import tf_embag
+
+STRATEGY = tf.distribute.MultiWorkerMirroredStrategy()  # must come before TensorFlow's first op
+
+
+def check(case):
+    job = Job(case, STRATEGY.scope()).train_on_replicas(STRATEGY)
+    job.assert_matches(Job(case).train_alone())
+    mine = tf.concat([list(variable.numpy().tobytes()) for variable in job.state()], 0)
+    values = STRATEGY.experimental_distribute_values_from_function(lambda _: mine[None])
+    assert_same_bits(*STRATEGY.gather(values, axis=0).numpy())
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_workers_agree_and_reach_one_devices_weights(case):
+    check(case)
+
+
+def test_the_portable_backend_does_too():
+    with tf_embag.backend("portable"):
+        check(CASES[0])
