@@ -168,6 +168,7 @@ def check_training(strategy, on_engine, steps, **how):
         np.testing.assert_allclose(values, expected[name].table, **CLOSE, err_msg=name)
 
 
+@pytest.mark.slow
 def test_each_form_combiner_and_optimizer_trains_as_the_reference_does(strategy, on_engine):
     check_training(strategy, on_engine, steps=3)
 

@@ -222,7 +222,7 @@ def pack_for_chip(inputs, *, num_sc_per_chip, num_replica, table_vocab_size, **s
     )
     room = sizes["max_ids_per_chip_per_sample"] * sizes["sample_count_per_sc"] * num_sc_per_chip
     assert room % 8 == 0 and np.sum(np.ceil(counts / 8) * 8) <= room
-    assert np.all(ids < table_vocab_size) and not sizes["allow_id_dropping"]
+    assert np.all(ids < table_vocab_size)
     shards = num_replica * num_sc_per_chip
     place, shard = np.divmod(ids, shards)
     return [counts, samples, shard * (table_vocab_size // shards) + place, gains, 0, 0, 1]

@@ -223,6 +223,32 @@ def test_enqueues_that_would_leave_the_chips_waiting_are_refused(v1):
         layer.enqueue([[7]], training=False)
 
 
+def test_after_an_enqueue_from_the_host_the_step_may_be_a_function(v1):
+    layer, _ = small_layer(v1, on_engine=True)
+
+    @tf.function(autograph=False)
+    def step(ids):
+        with tf.GradientTape() as tape:
+            outputs = layer(ids, training=True)
+        return tape.gradient(outputs, layer.trainable_weights)
+
+    @tf.function(autograph=False)
+    def run(ids):
+        layer.enqueue(ids, training=True)
+        return v1.run(step, (ids,))
+
+    host, chip = bridged(run.get_concrete_function(tf.constant(IDS)))
+    assert ENQUEUE in host and SEND in chip
+
+
+def test_a_mask_and_skipped_ids_are_left_out(v2):
+    layer, _ = small_layer(v2, on_engine=True, out_of_range="skip")
+    ids = tf.constant([[1, 2], [ROWS, 4]])
+    function = trace(v2, lambda ids: layer(ids, mask=ids != 2), ids)
+    outputs, _ = v2.experimental_local_results(function(ids))
+    np.testing.assert_array_equal(outputs, layer.get_tables()["t"][[1, 4]])
+
+
 def test_a_bad_id_enqueued_from_the_host_raises(v1):
     layer, _ = small_layer(v1, on_engine=True)
     with pytest.raises(tf.errors.InvalidArgumentError, match="is outside table"):

@@ -169,6 +169,21 @@ def test_tables_move_between_the_engine_and_the_cpu(scope, tmp_path):
     np.testing.assert_equal(layer.get_tables(), {"b": -VALUES, "a": other})
 
 
+def test_a_compiled_model_on_an_engine_loads_from_its_keras_file_on_and_off_one(tmp_path):
+    path = tmp_path / "model.keras"
+    with tpu_strategy("V1") as strategy, strategy.scope():
+        model = keras.Sequential([keras.Input((2,), dtype="int32"), built()])
+        model.compile(optimizers.Adagrad(), "mse")
+        model.optimizer.build(model.trainable_weights)
+        model.layers[0].set_tables({"t": VALUES})
+        model.save(path)
+    with tpu_strategy("V2") as strategy, strategy.scope():
+        (layer,) = keras.saving.load_model(path, compile=False).layers
+        np.testing.assert_array_equal(layer.get_tables()["t"], VALUES)
+    (layer,) = keras.saving.load_model(path, compile=False).layers
+    np.testing.assert_array_equal(layer.embeddings, VALUES)
+
+
 def test_sparse_cores_hold_the_rows_where_tensorflows_checkpoints_expect_them():
     with tpu_strategy("V2") as strategy, strategy.scope():
         layer = EmbeddingBag.from_pretrained(

@@ -128,9 +128,9 @@ class BagLayer(keras.Layer):
         ordinal = self.device_ordinal if device_ordinal is None else check_ordinal(device_ordinal)
         if (engine := self._on_engine()) is None:
             return
-        parts = [self._by_feature(part) for part in (ids, weights, offsets)]
+        parts = [self._by_feature(part) for part in (ids, weights, offsets, None)]
         trains = self._trains(mode, training) and engine.trains(mode)
-        engine.enqueue(parts, lambda batch: self._requests(*batch, {}), trains, ordinal)
+        engine.enqueue(parts, lambda batch: self._requests(*batch), trains, ordinal)
 
     def quantize(
         self, mode: str | None = None, type_check: bool = True, config: Any = None

@@ -229,9 +229,7 @@ def engine_state(model: keras.Layer) -> list[Any]:
 
 
 def _initial_values(table: Table) -> np.ndarray:
-    initializer = table.embeddings_initializer
-    if isinstance(initializer, keras.Initializer) and "seed" in initializer.get_config():
-        initializer = initializer.clone()  # so that tables that share an unseeded one differ
+    initializer = table.fresh_initializer()
     values = np.array(initializer((table.input_dim, table.output_dim), dtype="float32"))
     if table.options.padding_idx is not None:
         values[table.options.padding_idx] = 0

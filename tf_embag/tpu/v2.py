@@ -89,7 +89,10 @@ class V2Tables(EngineTables):
             chip.assign(cores.reshape(chip.shape))
 
     def _room_for(self, max_ids: dict[str, int]) -> int:
-        """The size of a chip's buffer, in ids for each bag, that any step within `max_ids` fits."""
+        """The size of a chip's buffer, in ids for each bag, that any step within `max_ids` fits.
+
+        TensorFlow 2.17 would drop the ids that overflow it, with only a line in its log.
+        """
         bags = dict.fromkeys(max_ids, 0)
         for name, table in self.plan.features.items():
             bags[table.name] += self.slots[name]
