@@ -207,6 +207,7 @@ def test_an_explicit_ordinal_names_a_core_and_not_a_replica():
         np.testing.assert_array_equal(np.concatenate(outputs), layer.get_tables()["t"][[8, 7]])
 
 
+@pytest.mark.slow
 def test_enqueues_that_would_leave_the_chips_waiting_are_refused(v1):
     layer, _ = small_layer(v1, on_engine=True)
     both = [(0, [[7]]), (1, [[8]])]
@@ -223,6 +224,7 @@ def test_enqueues_that_would_leave_the_chips_waiting_are_refused(v1):
         layer.enqueue([[7]], training=False)
 
 
+@pytest.mark.slow
 def test_after_an_enqueue_from_the_host_the_step_may_be_a_function(v1):
     layer, _ = small_layer(v1, on_engine=True)
 
