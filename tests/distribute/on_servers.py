@@ -15,8 +15,6 @@ from scenarios import CASES, Case, Job, split_tables
 import tf_embag
 from examples.local_cluster import connect
 
-# Trained first: once it is connected, TensorFlow sends each new eager op to every task.
-ALONE = {str(case): Job(case).train_alone() for case in CASES}
 STRATEGY = connect(json.loads(os.environ["CLUSTER"]), split_tables(2))
 COORDINATOR = tf.distribute.experimental.coordinator.ClusterCoordinator(STRATEGY)
 WORKER_PID = int(os.environ["WORKER_PID"])
@@ -64,7 +62,7 @@ def test_servers_reach_one_devices_weights(case):
     job = Job(case, STRATEGY.scope())
     assert len(job.model.bag.weights) == (4 if case.collection else 2)
     job.train_on_servers(COORDINATOR, case.steps)
-    job.assert_matches(ALONE[str(case)])
+    job.assert_matches(Job(case).train_alone())
 
 
 def test_a_table_too_small_to_split_is_pooled_on_its_server():
@@ -100,6 +98,6 @@ def test_a_bad_id_reaches_the_coordinator_and_changes_nothing():
     before = job.model.bag.embeddings.numpy()
     with pytest.raises(BAD_DATA) as raised:
         on_worker(job.step, {"ids": ragged([[0], [10, 11]])})
-    assert_names(raised, 11, job.model.bag.name, 'out_of_range="skip"')
+    assert_names(raised, 11, job.model.bag.name, "Correct the id")
     assert_equal(job.model.bag.embeddings.numpy(), before)
     assert on_worker(job.step, {"ids": ragged([[0], [10]])}) > 0
