@@ -9,7 +9,8 @@ import keras
 import tensorflow as tf
 
 from tf_embag import _internals, sharding
-from tf_embag.layers.tokenizer import Tokenizer
+from tf_embag.layers import EmbeddingBagCollection, Tokenizer
+from tf_embag.table import marked_name
 from tf_embag.tpu import engine_state
 
 
@@ -33,9 +34,14 @@ def checkpoint(model: keras.Layer, optimizer: Any = None) -> tf.train.Checkpoint
     if not model.built:
         raise ValueError(f"'{model.name}' has no variables yet: call it on a batch, or build it.")
     optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
+    layers = _internals.all_layers(model)
+    collections = [one for one in layers if isinstance(one, EmbeddingBagCollection)]
+    named = {id(table) for one in collections for table in one.variables if marked_name(table)}
     # In lists, by position: Keras numbers names and paths anew in each process.
-    state = {"model": sharding.join_shards(model.variables)}
-    if tokenizers := [one for one in _internals.all_layers(model) if isinstance(one, Tokenizer)]:
+    state = {"model": sharding.join_shards([v for v in model.variables if id(v) not in named])}
+    if named:
+        state["tables"] = [_tables_by_name(one) for one in collections]
+    if tokenizers := [one for one in layers if isinstance(one, Tokenizer)]:
         state["tokenizers"] = tokenizers
     if engines := engine_state(model):
         state["engines"] = engines
@@ -45,6 +51,15 @@ def checkpoint(model: keras.Layer, optimizer: Any = None) -> tf.train.Checkpoint
                 optimizer.build(model.trainable_variables)
         state["optimizer"] = sharding.join_shards(optimizer.variables)
     return tf.train.Checkpoint(**state)
+
+
+def _tables_by_name(collection: EmbeddingBagCollection) -> dict[str, Any]:
+    """By position, tables of one shape would swap silently when one is frozen or moved."""
+    shards: dict[str, list[Any]] = {}
+    for variable in collection.variables:
+        if name := marked_name(variable):
+            shards.setdefault(name, []).append(variable)
+    return {name: sharding.join_shards(parts)[0] for name, parts in shards.items()}
 
 
 def _scope_of(model: keras.Layer) -> contextlib.AbstractContextManager[Any]:

@@ -56,6 +56,8 @@ class Table:
     ) -> None:
         if not isinstance(name, str) or not name or "/" in name:
             raise ValueError(f"A table's name must be text without '/'; got {name!r}.")
+        if "weights" in options or hasattr(embeddings_initializer, "__array__"):
+            raise TypeError("To start from given values, use EmbeddingBag.from_pretrained.")
         if unknown := options.keys() - {field.name for field in dataclasses.fields(Options)}:
             raise TypeError(f"Unknown table options: {', '.join(sorted(unknown))}.")
         given = [value for value in (combiner, mode) if value is not _UNSET]

@@ -17,12 +17,18 @@ def as_tensor(value: Any, empty_type: tf.DType) -> Any:
     """A dense, ragged or sparse tensor. Python's integers become int64, so that none wraps."""
     if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
         return value
-    if isinstance(value, list | tuple) and not any(map(tf.is_tensor, tf.nest.flatten(value))):
+    if getattr(value, "dtype", None) is np.dtype(object):  # such as a pandas column of lists
+        value = list(value)
+    if isinstance(value, list | tuple):
+        leaves = tf.nest.flatten(value)
+        if any(tf.is_tensor(leaf) for leaf in leaves):
+            same_shape = all(np.shape(leaf) == np.shape(leaves[0]) for leaf in leaves)
+            return tf.convert_to_tensor(value) if same_shape else tf.ragged.stack(value)
         try:
             value = np.asarray(value)
         except ValueError:  # rows of unequal length
-            flat = np.asarray(tf.nest.flatten(value))
-            return tf.ragged.constant(value, flat.dtype if flat.size else empty_type)
+            types = {np.asarray(leaf).dtype for leaf in leaves if np.size(leaf)}
+            return tf.ragged.constant(value, np.result_type(*types) if types else empty_type)
         if not value.size:
             return tf.zeros(value.shape, empty_type)
     return tf.convert_to_tensor(value)

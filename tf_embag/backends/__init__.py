@@ -14,6 +14,7 @@ from tf_embag.backends.choice import device_of, is_native
 from tf_embag.backends.screening import screen
 from tf_embag.backends.source import Feature, Source
 from tf_embag.backends.step import Step, Target
+from tf_embag.limits import MAX_WIDTH
 
 __all__ = ["Feature", "Source", "Step", "Target", "native_gradients"]
 
@@ -51,7 +52,7 @@ def checked(features: list[Feature], strict_divisors: bool) -> list[Feature]:
 
 def update(targets: list[Target], step: Step) -> None:
     """Applies `IndexedSlices` gradients to variables of one type."""
-    for key, members in _group(targets, lambda t: _native_device(t.variable)).items():
+    for key, members in _group(targets, _update_device).items():
         run = native_update.update if key else portable_update.update
         run([targets[i] for i in members], step)
 
@@ -65,6 +66,12 @@ def sum_repeats(name: str, gradient: tf.IndexedSlices, rows: int, device: str) -
 def _native_device(values: Any) -> tuple[str] | None:
     device = device_of(values)
     return (device,) if is_native(device, values.dtype.name) else None
+
+
+def _update_device(target: Target) -> tuple[str] | None:
+    """Any variable may have a sparse gradient, and the op takes rows up to a table's width."""
+    too_wide = target.variable.shape[1:].num_elements() > MAX_WIDTH
+    return None if too_wide else _native_device(target.variable)
 
 
 def _partition(sources: Iterable[Source]) -> dict[Any, list[int]]:

@@ -82,7 +82,7 @@ class EmbeddingBag(BagLayer):
 
     @classmethod
     def from_packed(
-        cls, packed: Any, mode: str, output_dim: int | None = None, **kwargs: Any
+        cls, packed: Any, mode: str, /, output_dim: int | None = None, **kwargs: Any
     ) -> EmbeddingBag:
         """A quantized layer from uint8 rows that PyTorch or `quantization.pack` made.
 
@@ -108,6 +108,14 @@ class EmbeddingBag(BagLayer):
         return self.table.output_dim
 
     @property
+    def combiner(self) -> str | None:
+        return self.table.options.combiner
+
+    @property
+    def padding_idx(self) -> int | None:
+        return self.table.options.padding_idx
+
+    @property
     def embeddings(self) -> Any:
         """The table's variable. Reading it builds the layer."""
         return self._stored()[self.table.name].variable
@@ -123,6 +131,7 @@ class EmbeddingBag(BagLayer):
         mask: Any = None,
         ids_mask: Any = None,
     ) -> Any:
+        _check_one_tensor(ids)
         symbolic.warn_if_densified(self.table, "ids", ids)
         parts = (ids, weights, offsets, ids_mask if mask is None else mask)
         named_ids, named_weights, named_offsets, masks = ({"ids": part} for part in parts)
@@ -136,6 +145,7 @@ class EmbeddingBag(BagLayer):
     def compute_output_spec(
         self, ids: Any, weights: Any = None, offsets: Any = None, *args: Any, **kwargs: Any
     ) -> keras.KerasTensor:
+        _check_one_tensor(ids)
         return symbolic.output_spec(self.table, ids, offsets, self.compute_dtype)
 
     def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Any:
@@ -147,3 +157,13 @@ class EmbeddingBag(BagLayer):
 
     def _weight_name(self, table_name: str) -> str:
         return "embeddings"
+
+
+def _check_one_tensor(ids: Any) -> None:
+    if isinstance(ids, list | tuple | dict) and any(
+        hasattr(x, "shape") for x in tf.nest.flatten(ids)
+    ):
+        raise TypeError(
+            f"EmbeddingBag takes one tensor of ids; got a {type(ids).__name__}. Write "
+            "layer(ids, weights=..., offsets=...), or use EmbeddingBagCollection for many features."
+        )

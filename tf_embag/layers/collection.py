@@ -31,7 +31,7 @@ class EmbeddingBagCollection(BagLayer):
 
     Call arguments:
         ids: A dict of ids by feature, each in any form that `embedding_bag` takes. It may leave
-            features out. The result is a dict with the same keys.
+            features out. The result is a dict with the same keys, in the order of `features`.
         weights, offsets: Dicts for the features that have them.
         training: With `max_norm`, whether to rewrite the rows that are used, as PyTorch does.
         mode_override: Wins over the layer's, unless it is `"unspecified"`.
@@ -89,7 +89,9 @@ class EmbeddingBagCollection(BagLayer):
 
     def compute_output_shape(self, input_shape: Mapping[str, Any]) -> dict[str, Any]:
         tables = self._tables.of_feature
-        return {name: symbolic.output_shape(tables[name], s) for name, s in input_shape.items()}
+        return {
+            name: symbolic.output_shape(tables[name], s) for name, s in self._in_order(input_shape)
+        }
 
     def compute_output_spec(
         self, ids: Any, weights: Any = None, offsets: Any = None, *args: Any, **kwargs: Any
@@ -98,14 +100,14 @@ class EmbeddingBagCollection(BagLayer):
         tables, offsets = self._tables.of_feature, offsets or {}
         return {
             name: symbolic.output_spec(tables[name], values, offsets.get(name), self.compute_dtype)
-            for name, values in ids.items()
+            for name, values in self._in_order(ids)
         }
 
     def compute_mask(self, inputs: Mapping[str, Any], previous_mask: Any = None) -> dict[str, Any]:
         tables, masks = self._tables.of_feature, previous_mask or {}
         return {
             name: symbolic.output_mask(tables[name], ids, masks.get(name))
-            for name, ids in inputs.items()
+            for name, ids in self._in_order(inputs)
         }
 
     def get_config(self) -> dict[str, Any]:
@@ -121,6 +123,9 @@ class EmbeddingBagCollection(BagLayer):
         tables = {one["name"]: Table.from_config(one) for one in config.pop("tables")}
         config["features"] = {name: tables[table] for name, table in config["features"]}
         return super().from_config(config)
+
+    def _in_order(self, by_feature: Mapping[str, Any]) -> list[tuple[str, Any]]:
+        return [(name, by_feature[name]) for name in self._tables.of_feature if name in by_feature]
 
     def _check_names(self, ids: Any, weights: Any, offsets: Any) -> None:
         for label, given, known in (

@@ -36,6 +36,8 @@ def output_mask(table: Table, ids: Any, mask: Any) -> Any:
     options = table.options
     if options.combiner is not None or _is_ragged(ids) or _is_sparse(ids):
         return None
+    if len(ids.shape) < 2:  # no sequence; with offsets, the output is ragged
+        return None
     ids = keras.ops.cast(ids, "int64")
     kept = keras.ops.not_equal(ids, NO_ID)
     if options.out_of_range == "skip":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -40,6 +41,10 @@ class RowOptimizer(_internals.OptimizerHooks):
     def settings(self, rate: tf.Tensor) -> list[Any]:
         """The rule's own settings for this step, as numbers or as scalars of `rate`'s type."""
         raise NotImplementedError
+
+    def dense_rule(self, variable: Any) -> str:
+        """The rule for a dense gradient that Keras's own update cannot take."""
+        return self.rule()[0]
 
     def slot_shape(self, variable: Any, name: str | None) -> tuple[int, ...]:
         return tuple(variable.shape)
@@ -156,20 +161,23 @@ class RowOptimizer(_internals.OptimizerHooks):
     def _update(self, gradients: list[Any], variables: list[Any], is_sparse: list[bool]) -> None:
         rate = self.learning_rate
         replicated = self.strategy().num_replicas_in_sync > 1
-        batches: dict[tuple[str, float, str | None], list[Target]] = {}
+        batches: dict[tuple[str, bool, str | None], list[Target]] = {}
         for gradient, variable, by_rows in zip(gradients, variables, is_sparse, strict=True):
             mirrored = isinstance(_internals.unwrap(variable), tf.distribute.DistributedValues)
             if by_rows and not (replicated or mirrored):
                 dtype = tf.as_dtype(variable.dtype).name
-                key = dtype, self.decay_of(variable), sharding.server_of(variable)
+                key = dtype, self._decays(variable), sharding.server_of(variable)
                 batches.setdefault(key, []).append(self._target(variable, variable, gradient))
             else:
                 update = self._updater(variable, by_rows)
                 self._on_each_copy(variable, update, gradient, rate)
-        for (dtype, decay, _), targets in batches.items():
-            step = self._step(rate, dtype, decay)
+        for (dtype, decays, _), targets in batches.items():
+            step = self._step(rate, dtype, self.weight_decay if decays else 0.0)
             with sharding.beside(targets[0].variable):
                 backends.update(targets, step)
+
+    def _decays(self, variable: Any) -> bool:
+        return _may_be_nonzero(self.decay_of(variable))
 
     def _updater(self, variable: Any, by_rows: bool) -> Any:
         """A function that updates one replica's copy of `variable`."""
@@ -179,7 +187,7 @@ class RowOptimizer(_internals.OptimizerHooks):
 
         def update(copy: tf.Variable, gradient: Any, rate: Any) -> None:
             if keras_can and not by_rows:
-                if decay:
+                if self._decays(variable):
                     copy.assign_sub(copy * tf.cast(decay, copy.dtype) * tf.cast(rate, copy.dtype))
                 self.update_step(gradient, copy, rate)
                 return
@@ -188,6 +196,7 @@ class RowOptimizer(_internals.OptimizerHooks):
             if by_rows:
                 backends.update([target], step)
             else:
+                step = replace(step, rule=self.dense_rule(variable))
                 portable_update.update_dense(target, step)
 
         return update
@@ -200,9 +209,12 @@ class RowOptimizer(_internals.OptimizerHooks):
     def _step(self, rate: Any, dtype: str, decay: float) -> Step:
         math = math_type(dtype)
         rate = tf.cast(tf.convert_to_tensor(rate), math)
-        settings = [tf.convert_to_tensor(x, math) for x in (decay, rate, *self.settings(rate))]
+        settings = [
+            tf.cast(tf.convert_to_tensor(x, dtype_hint=math), math)
+            for x in (decay, rate, *self.settings(rate))
+        ]
         number = tf.cast(self.calls_so_far(), tf.int64)
-        return Step(self.rule()[0], tf.stack(settings), bool(decay), number, self.seed)
+        return Step(self.rule()[0], tf.stack(settings), _may_be_nonzero(decay), number, self.seed)
 
     def _average(self) -> None:
         def blend(average: tf.Variable, variable: Any) -> None:
@@ -226,6 +238,10 @@ def _add(total: tf.Variable, gradient: Any) -> None:
         total.scatter_add(gradient)
     else:
         total.assign_add(gradient)
+
+
+def _may_be_nonzero(decay: Any) -> bool:
+    return tf.is_tensor(decay) or bool(decay)
 
 
 def _is_half(value: Any) -> bool:

@@ -61,6 +61,9 @@ class RowwiseAdagrad(Adagrad):
     def rule(self) -> tuple[str, Sequence[str]]:
         return "rowwise_adagrad", ["accumulator"]
 
+    def dense_rule(self, variable: Any) -> str:
+        return "adagrad" if marked_name(variable) is None else "rowwise_adagrad"
+
     def slot_shape(self, variable: Any, name: str | None) -> tuple[int, ...]:
         by_row = name == "accumulator" and marked_name(variable) is not None
         return tuple(variable.shape[:1] if by_row else variable.shape)

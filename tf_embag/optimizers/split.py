@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 
+from tf_embag.optimizers.rules import SGD, Adagrad, Adam, AdamW, Ftrl, RowwiseAdagrad
 from tf_embag.table import marked_name
 
 Optimizer = keras.optimizers.Optimizer
@@ -43,7 +45,7 @@ class Split(keras.optimizers.MultiOptimizer):
 
     def __init__(self, tables: Any, rest: Any, **kwargs: Any) -> None:
         named = tables if isinstance(tables, Mapping) else {_EVERY_TABLE: tables}
-        routes = {name: _optimizer(optimizer) for name, optimizer in named.items()}
+        routes = {name: _optimizer(_by_rows(optimizer)) for name, optimizer in named.items()}
         by_table = _ByTable(_optimizer(rest), routes)
         # Keras gives every inner optimizer the outer one's factor, even if that is None.
         factors = {o.loss_scale_factor for o in (*routes.values(), by_table.default_optimizer)}
@@ -51,13 +53,22 @@ class Split(keras.optimizers.MultiOptimizer):
             raise ValueError("The loss is scaled once for all: give loss_scale_factor to Split.")
         super().__init__(by_table, **kwargs)
         self._by_table = by_table
+        self._loaded = False
 
     def build(self, var_list: Any) -> None:
         names = {marked_name(variable) for variable in var_list} - {None}
-        if unknown := set(self._by_table) - names - {_EVERY_TABLE}:
+        unknown = set(self._by_table) - names - {_EVERY_TABLE}
+        # A saved model must open, even if its table was frozen or quantized after training.
+        if unknown and not self._loaded:
             raise ValueError(
                 f"Split has optimizers for {sorted(unknown)}, but the trainable tables are "
-                f"{sorted(map(str, names))}. Correct the names."
+                f"{sorted(map(str, names))}. Correct the names, or leave out frozen tables."
+            )
+        if _EVERY_TABLE in set(self._by_table) and not names and not self._loaded:
+            warnings.warn(
+                "Split found no trainable table, so `rest` trains everything. For a table that is "
+                "not a tf_embag layer's, call tf_embag.optimizers.mark_table.",
+                stacklevel=2,
             )
         super().build(var_list)
 
@@ -77,7 +88,9 @@ class Split(keras.optimizers.MultiOptimizer):
         config = dict(config)
         inner = [keras.optimizers.deserialize(c, custom_objects) for c in config.pop("optimizers")]
         tables = {name: inner[position] for name, position in config.pop("tables")}
-        return cls(tables, inner[config.pop("rest")], **config)
+        split = cls(tables, inner[config.pop("rest")], **config)
+        split._loaded = True
+        return split
 
     # Keras saves the inner optimizers too, so their state would otherwise be in the file twice.
     def save_own_variables(self, store: Any) -> None:
@@ -85,6 +98,14 @@ class Split(keras.optimizers.MultiOptimizer):
 
     def load_own_variables(self, store: Any) -> None:
         self.iterations.assign(store["0"])
+
+
+def _by_rows(value: Any) -> Any:
+    """For a table, a name such as "adagrad" means our optimizer, where Keras would give its own."""
+    for kind in (SGD, Adagrad, RowwiseAdagrad, Adam, AdamW, Ftrl):
+        if isinstance(value, str) and value.lower() == kind.__name__.lower():
+            return kind()
+    return value
 
 
 def _optimizer(value: Any) -> Optimizer:

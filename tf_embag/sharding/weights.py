@@ -96,10 +96,13 @@ def assign(table: Any, values: Any) -> None:
 def zero_row(table: Any, row: int) -> None:
     """In place, where an initializer that did it would hold the table twice."""
     shard = [shard for shard in shards_of(table) if place(shard).first_row <= row][-1]
-    rows = tf.constant([row - place(shard).first_row], tf.int64)
+    begin = tf.constant([row - place(shard).first_row], tf.int64)
     zeros = tf.zeros([1, table.shape[1]], table.dtype)
     for copy in replicas.copies_of(shard):
-        tf.raw_ops.ResourceScatterUpdate(resource=copy.handle, indices=rows, updates=zeros)
+        # Not a scatter, after which every dense read of the variable would copy it.
+        tf.raw_ops.ResourceStridedSliceAssign(
+            ref=copy.handle, begin=begin, end=begin + 1, strides=tf.ones_like(begin), value=zeros
+        )
 
 
 def join_shards(variables: list[Any]) -> list[Any]:
