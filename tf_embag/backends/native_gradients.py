@@ -68,9 +68,6 @@ def _table_gradient(op: Any, table: int, arguments: op_call.Arguments) -> tf.Ind
         sums = tf.cast(tape.gradient(result, unclipped, sums), storage)
     if 0 <= reading["rows"][0] < 2**31:  # as in the zero slices of a tf.cond's other branch
         shape = tf.cast(shape, tf.int32)
-    if reading["rows"][0] < 2**31:  # as TensorFlow's own are, which tf.cond's branches must match
-        static = tf.get_static_value(shape)
-        shape = tf.cast(shape, tf.int32) if static is None else tf.constant(static, tf.int32)
     return tf.IndexedSlices(sums, rows, shape)
 
 
