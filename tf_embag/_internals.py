@@ -39,7 +39,10 @@ def unwrap(value: Any) -> Any:
     """What a Keras variable holds, without mixed precision's cast of the whole table."""
     if not isinstance(value, keras.Variable):
         return value
-    return value._value if value._autocast and value._value is not None else value.value
+    scope = global_state.get_global_attribute("stateless_scope")
+    held = None if scope is None else scope.get_current_value(value)
+    held = value._value if held is None else held
+    return held if value._autocast and held is not None else value.value
 
 
 def across_replicas(function: Callable[..., None], strategy: Any, *args: Any) -> None:

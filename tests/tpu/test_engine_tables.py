@@ -9,7 +9,7 @@ import tensorflow as tf
 from stand_ins import assignment, tpu_strategy
 from tensorflow.python.tpu.tpu_embedding_v3_utils import unshuffle_from_sc_to_cpu
 
-from tf_embag import Table, TPUEngine, optimizers
+from tf_embag import Table, TPUEngine, embedding_bag, optimizers
 from tf_embag.layers import EmbeddingBag, EmbeddingBagCollection
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no TPU embedding engine")
@@ -230,3 +230,24 @@ def test_get_tables_gives_a_copy_that_set_tables_takes(storage):
     ids = {"b": tf.constant([1, 2])}
     np.testing.assert_array_equal(source(ids)["b"], target(ids)["b"])
     assert np.any(target(ids)["b"])
+
+
+def test_files_and_outputs_go_by_name_whatever_the_order(tmp_path):
+    def model_of(names):
+        layer = EmbeddingBagCollection({name: Table(name, 3, 2) for name in names})
+        inputs = {name: keras.Input((2,), dtype="int32", name=name) for name in names}
+        return keras.Model(inputs, layer(inputs)), layer
+
+    (saved, first), (loaded, second) = model_of("ab"), model_of("ba")
+    saved.save_weights(tmp_path / "model.weights.h5")
+    loaded.load_weights(tmp_path / "model.weights.h5")
+    np.testing.assert_equal(second.get_tables(), first.get_tables())
+    assert list(second(dict.fromkeys("ab", tf.constant([1])))) == ["b", "a"]
+    with pytest.raises(ValueError, match="table_c"):
+        model_of("ac")[0].load_weights(tmp_path / "model.weights.h5")
+
+
+def test_a_stateless_scope_replaces_a_table_that_autocasts():
+    table = keras.Variable(np.zeros((3, 2), "float32"))
+    with keras.StatelessScope([(table, tf.ones([3, 2]))]):
+        np.testing.assert_array_equal(embedding_bag(table, [[1]]), [[1, 1]])

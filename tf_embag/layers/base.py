@@ -162,23 +162,30 @@ class BagLayer(keras.Layer):
         }
 
     def save_own_variables(self, store: Any) -> None:
-        # By table, where Keras's order would depend on which tables are trainable.
         if self._tables.on_engine is not None:
-            for position, values in enumerate(self.get_tables().values()):
-                store[str(position)] = values
+            for name, values in self.get_tables().items():
+                store[self._file_key(name)] = values
             return
-        for position, table in enumerate(self._tables.stored.values()):
-            table.save(store, str(position))
+        for name, table in self._tables.stored.items():
+            table.save(store, self._file_key(name))
 
     def load_own_variables(self, store: Any) -> None:
-        saved = len(store.keys())
+        saved = sorted(store.keys())
         tables = self._stored() if saved else self._tables.stored
-        if saved != len(tables):
-            raise ValueError(f"Layer '{self.name}' has {len(tables)} tables; the file has {saved}.")
+        keys = {name: self._file_key(name) for name in tables}
+        if saved != sorted(keys.values()):
+            raise ValueError(
+                f"Layer '{self.name}' has {len(tables)} tables; the file has {len(saved)}, which "
+                f"must be {sorted(keys.values())} and are {saved}. Use the names that were saved."
+            )
         if self._tables.on_engine is not None:
-            return self.set_tables({name: store[str(i)] for i, name in enumerate(tables)})
-        for position, table in enumerate(tables.values()):
-            table.load(store, str(position))
+            return self.set_tables({name: store[key] for name, key in keys.items()})
+        for name, table in tables.items():
+            table.load(store, keys[name])
+
+    def _file_key(self, table_name: str) -> str:
+        # By name, since by position tables of one shape would swap silently when reordered.
+        return f"table_{self._weight_name(table_name)}"
 
     def _weight_name(self, table_name: str) -> str:
         return table_name
@@ -258,6 +265,8 @@ class BagLayer(keras.Layer):
         training: bool | None,
         mode_override: str,
     ) -> dict[str, Any]:
+        # In the layer's order, so that `outputs.values()` does not depend on the caller's.
+        ids = {name: ids[name] for name in self._tables.of_feature if name in ids}
         mode, stored = self._mode(mode_override), self._stored()
         trains = self._trains(mode, training)
         if (engine := self._tables.on_engine) is not None:
