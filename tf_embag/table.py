@@ -70,7 +70,7 @@ class Table:
         self.name = name
         self.input_dim = check_integer("input_dim", input_dim)
         self.output_dim = check_integer("output_dim", output_dim)
-        self.options = Options(*given[:1], **options)
+        self.options = Options(given[0] if given else "mean", **options)
         self.options.check_table(name, self.input_dim, self.output_dim)
         self.trainable = bool(trainable)
         self.dtype = dtype and keras.backend.standardize_dtype(dtype)

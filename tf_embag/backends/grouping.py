@@ -22,7 +22,8 @@ class Groups:
         dynamic = tf.executing_eagerly() or ids.shape[0] is None
         if dynamic and not _internals.tracing_for_xla():
             # Several times faster than a sort, and XLA can still compile it if it must.
-            return cls(*tf.unique(ids), None)
+            rows, slot_of_id = tf.unique(ids)
+            return cls(rows, slot_of_id, None)
         count = tf.size(ids)
         slots = (
             count if table_rows is None or table_rows >= 2**31 else tf.minimum(count, table_rows)

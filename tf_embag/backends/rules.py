@@ -7,10 +7,11 @@ followed by the new state. The order of operations is Keras's.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import tensorflow as tf
 
-T = tf.Tensor
+T: TypeAlias = tf.Tensor
 
 
 def _sgd(w: T, g: T, rate: T) -> list[T]:

@@ -75,7 +75,7 @@ class EmbeddingBag(BagLayer):
         values = embeddings if tf.is_tensor(embeddings) else np.asarray(embeddings)
         if len(values.shape) != 2:
             raise ValueError(f"embeddings must be [rows, width]; got the shape {values.shape}.")
-        defaults = {"trainable": not freeze, "embeddings_initializer": "zeros"}
+        defaults: dict[str, Any] = {"trainable": not freeze, "embeddings_initializer": "zeros"}
         layer = cls(*values.shape, **defaults | kwargs)
         layer._stored()[layer.table.name].assign(values)
         return layer

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 
 from tf_embag.optimizers.rules import SGD, Adagrad, Adam, AdamW, Ftrl, RowwiseAdagrad
 from tf_embag.table import marked_name
 
-Optimizer = keras.optimizers.Optimizer
+Optimizer: TypeAlias = keras.optimizers.Optimizer
 _EVERY_TABLE = "/"  # no table can have this name
 
 
