@@ -2,6 +2,7 @@
 
 import hashlib
 import runpy
+import shutil
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -31,7 +32,8 @@ def emulated_op_library(library):
     ops = [*sorted(ROOT.glob("cc/ops/*.cc")), ROOT / "cc/cuda/tests/emulated_ops.cc"]
     units = [cuda.op_unit(ROOT, source, tensorflow) for source in ops]
     units += [*building.core_units(ROOT), *_emulated(_kernel_sources())]
-    return _link(library, [*_compile(units), *tensorflow.link_flags])
+    gold = ["-fuse-ld=gold"] if shutil.which("ld.gold") else []  # far faster on TensorFlow
+    return _link(library, [*_compile(units), *tensorflow.link_flags, *gold])
 
 
 def _kernel_sources():
