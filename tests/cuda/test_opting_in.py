@@ -79,7 +79,7 @@ def test_a_missing_nvcc_names_the_fix(monkeypatch, tmp_path):
 
 def test_the_newest_architecture_also_gets_ptx(monkeypatch):
     monkeypatch.setenv("TF_EMBAG_CUDA_ARCHS", "100,86")
-    codes = [flag.partition("code=")[2] for flag in building_cuda.architecture_flags()]
+    codes = [flag.partition(",code=")[2] for flag in building_cuda.architecture_flags()]
     assert codes == ["sm_86", "sm_100", "compute_100"]
     monkeypatch.setenv("TF_EMBAG_CUDA_ARCHS", "8.6")
     with pytest.raises(RuntimeError, match="as in 80,90"):
