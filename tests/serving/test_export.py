@@ -128,7 +128,7 @@ def test_bad_row_splits_in_a_request_are_named(served, splits):
 
 
 def test_a_bad_id_fails_one_request_only(served):
-    with pytest.raises(tf.errors.InvalidArgumentError, match="outside table 'pooled'"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"10.*outside table \W+pooled"):
         served(history_values=[10], history_row_splits=[0, 1])
     assert served(history_values=[9], history_row_splits=[0, 1]) == {"pooled": sums([9])}
     assert served(history_values=[], history_row_splits=[0]) == {"pooled": []}

@@ -1,0 +1,95 @@
+"""Files that earlier releases wrote still open, and give what they gave. See make_stored.py."""
+
+import json
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from make_stored import STORED, batch, build_model, train_step
+
+import tf_embag
+
+RELEASES = sorted(STORED.iterdir())
+each_release = pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
+NATIVE = pytest.param("native", marks=pytest.mark.native)
+
+REQUEST = {
+    "text": ["Lost card", "", "Où est ma card?"],
+    "history_values": [1, 2, 2, 7, 0],
+    "history_row_splits": [0, 3, 3, 5],
+    "counts_values": [1.0, 0.5, 2.0, 3.0, 1.0],
+    "counts_row_splits": [0, 3, 3, 5],
+    "tags_indices": [[0, 0], [1, 0], [1, 1]],
+    "tags_values": [3, 0, 4],
+    "tags_dense_shape": [3, 2],
+}
+SERVER = """
+signature = tf.saved_model.load(path).signatures["serving_default"]
+specs = signature.structured_input_signature[1]
+scores = signature(**{n: tf.constant(v, specs[n].dtype) for n, v in request.items()})["score"]
+"""
+WITHOUT_TF_EMBAG = "sys.modules['tf_embag'] = None"  # importing it now raises ImportError
+
+
+def assert_scores(scores, folder, key="scores"):
+    expected = json.loads((folder / "expected.json").read_text())[key]
+    np.testing.assert_allclose(scores, expected, rtol=1e-5, atol=1e-5)
+
+
+def assert_resumes(model, folder):
+    assert_scores(model(batch()), folder)
+    train_step(model)
+    assert_scores(model(batch()), folder, "scores_after_a_step")
+
+
+@each_release
+def test_a_keras_file_predicts_and_resumes_training(folder, backend):
+    assert_resumes(keras.saving.load_model(folder / "model.keras"), folder)
+
+
+@each_release
+def test_a_checkpoint_restores_tables_vocabulary_and_optimizer(folder):
+    model = build_model(tokens=["other", "tokens", "altogether"])
+    tf_embag.checkpoint(model).read(str(folder / "checkpoint" / "step")).assert_consumed()
+    assert_resumes(model, folder)
+
+
+@each_release
+@pytest.mark.parametrize("kind", [NATIVE, "portable"])
+def test_a_saved_model_serves(folder, kind):
+    names = {"tf": tf, "path": str(folder / kind), "request": REQUEST}
+    exec(SERVER, names)
+    assert_scores(names["scores"], folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("portable", "setup"),
+    [
+        (True, WITHOUT_TF_EMBAG),
+        pytest.param(False, "import tf_embag", marks=pytest.mark.native),
+        pytest.param(
+            False,
+            f"{WITHOUT_TF_EMBAG}; tf.load_op_library({str(tf_embag.backends.library.PATH)!r})",
+            marks=pytest.mark.native,
+        ),
+    ],
+    ids=["portable without the package", "native after import", "native with the library alone"],
+)
+def test_a_new_export_serves_in_a_new_process(tmp_path, portable, setup):
+    model = keras.saving.load_model(RELEASES[-1] / "model.keras")
+    tf_embag.export(model, tmp_path, portable=portable)
+    assert (b"EmbagLookup" in (tmp_path / "saved_model.pb").read_bytes()) != portable
+    script = [
+        "import sys, tensorflow as tf",
+        setup,
+        f"path, request = {str(tmp_path)!r}, {REQUEST!a}",
+        SERVER,
+        "print(scores.numpy().tolist())",
+    ]
+    command = [sys.executable, "-c", "\n".join(script)]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    assert_scores(json.loads(printed), RELEASES[-1])
