@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -24,14 +23,14 @@ SECONDS = 400  # for any one process: several times what it needs on two busy co
 
 
 class Program:
-    """A Python process in a group of its own, which is killed at the deadline or on leaving."""
+    """A Python process in a group of its own, killed on leaving, or by `timeout` if pytest dies."""
 
     def __init__(self, log, *arguments, **environment):
         path = os.pathsep.join(map(str, [ROOT, HERE.parent]))
         self.log = log
         with log.open("w") as errors:
             self.process = subprocess.Popen(
-                [sys.executable, *map(str, arguments)],
+                ["timeout", "-s", "KILL", str(SECONDS), sys.executable, *map(str, arguments)],
                 env=os.environ | {"PYTHONPATH": path} | environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -39,15 +38,13 @@ class Program:
                 text=True,
                 start_new_session=True,
             )
-        self.deadline = threading.Timer(SECONDS, self._kill)
-        self.deadline.start()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *error):
-        self.deadline.cancel()
-        self._kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
     def expect(self, line):
@@ -60,10 +57,6 @@ class Program:
         with pytest.raises(ProcessLookupError):
             os.killpg(self.process.pid, 0)
         return output
-
-    def _kill(self):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
 
 
 def pytest_of(name, log, **environment):

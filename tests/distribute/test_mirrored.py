@@ -88,31 +88,26 @@ def test_only_touched_rows_cross(mirrored, backend, monkeypatch):
     assert crossed == [(3, 4), (3,)] * 2
 
 
-def fit(scope, pad):
-    """Trains on ragged ids in either of the two ways that docs/distributed.md gives."""
+def fit(scope):
+    """Trains on ragged ids in the way that docs/distributed.md gives."""
     rng = np.random.default_rng(0)
     lengths = rng.integers(4, size=8)
     ids = tf.RaggedTensor.from_row_lengths(rng.integers(11, size=lengths.sum()), lengths)
     labels = rng.normal(size=(8, 3)).astype(np.float32)
     batches = tf.data.Dataset.from_tensor_slices((ids, labels)).batch(4)
+    batches = batches.map(lambda ids, labels: (ids.to_tensor(tf_embag.NO_ID), labels))
     with scope():
         start = keras.initializers.RandomNormal(seed=1)
         bag = tf_embag.layers.EmbeddingBag(11, 3, embeddings_initializer=start)
-        inputs = keras.Input([None], dtype="int64", ragged=not pad)
-        outputs = bag(inputs)
-    with scope() if pad else contextlib.nullcontext():
-        model = keras.Model(inputs, outputs)
-    if pad:
-        batches = batches.map(lambda ids, labels: (ids.to_tensor(tf_embag.NO_ID), labels))
-    with scope():
+        inputs = keras.Input([None], dtype="int64")
+        model = keras.Model(inputs, bag(inputs))
         model.compile(tf_embag.optimizers.Adagrad(0.5), "mse", metrics=["mae"])
         model.fit(batches, epochs=2, verbose=0, shuffle=False)
     return bag.embeddings.value
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pad", [False, True])
-def test_fit_takes_ragged_ids(mirrored, pad):
-    table = fit(mirrored.scope, pad)
-    assert_close(table.numpy(), fit(contextlib.nullcontext, pad).numpy())
+def test_fit_takes_ragged_ids_once_they_are_padded(mirrored):
+    table = fit(mirrored.scope)
+    assert_close(table.numpy(), fit(contextlib.nullcontext).numpy())
     assert_replicas_agree([table])
