@@ -135,6 +135,7 @@ class UpdateCall {
     rule_ = std::find_if(std::begin(kRules), std::end(kRules),
                          [&](const RuleInfo& one) { return rule == one.name; });
     if (rule_ == std::end(kRules)) return Invalid("'", rule, "' is not a known rule.");
+    kind_ = static_cast<Rule>(rule_ - kRules);  // here, since each source file has its own kRules
     if (static_cast<size_t>(tables) != features_.tables() || slots != tables * rule_->slots) {
       return Invalid("Each table needs a name and ", rule_->slots, " slots; got ", tables,
                      " tables, ", features_.tables(), " names and ", slots, " slots.");
@@ -168,8 +169,6 @@ class UpdateCall {
   }
 
  private:
-  Rule rule() const { return static_cast<Rule>(rule_ - kRules); }
-
   template <typename A>
   absl::Status ReadTable(const LockedInputs& inputs, size_t t, Arguments<A>* out) const {
     Table& table = out->batch.tables.emplace_back();
@@ -182,7 +181,7 @@ class UpdateCall {
     state.first_row = static_cast<uint32_t>(first_rows_[t]);  // only these bits key the rounding
     for (int s = 0; s < rule_->slots; ++s) {
       const Tensor& slot = inputs[features_.tables() + t * rule_->slots + s];
-      const bool by_row = rule() == Rule::kRowwiseAdagrad && slot.dims() == 1;
+      const bool by_row = kind_ == Rule::kRowwiseAdagrad && slot.dims() == 1;
       if (by_row ? slot.dim_size(0) != table.rows : slot.shape() != inputs[t].shape()) {
         return Invalid("Slot ", s, " of table '", features_.table_name(t), "' has the shape ",
                        slot.shape().DebugString(), ", but the table has ",
@@ -201,7 +200,7 @@ class UpdateCall {
                      "step; got ", settings.NumElements(), " and ", number.NumElements(), ".");
     }
     const A* const values = static_cast<const A*>(settings.data());
-    *step = {rule(),
+    *step = {kind_,
              {values[0], values[1]},
              *static_cast<const int64_t*>(number.data()),
              static_cast<uint32_t>(seed_)};
@@ -212,6 +211,7 @@ class UpdateCall {
   FeatureArguments features_;
   Storage storage_;
   const RuleInfo* rule_;
+  Rule kind_;
   int64_t seed_;
   std::vector<int64_t> first_rows_;
   std::vector<bool> round_sums_;

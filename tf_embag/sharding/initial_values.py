@@ -44,7 +44,7 @@ def row_drawer(
         part = (rows, shape[1])
         inner, seed = _inner_and_seed(initializer)
         if isinstance(inner, _CONSTANT):
-            value = getattr(inner, "value", 0)
+            value: Any = getattr(inner, "value", 0)
             if np.ndim(value) == 2 and len(value) == shape[0]:
                 inner = keras.initializers.Constant(value[first_row : first_row + rows])
             return inner(part, dtype=dtype)
