@@ -117,12 +117,7 @@ def _to_bags(name: str, layout: Any, ids: Any, weights: Any, shape: Any, rows: i
         )
     if layout.shape[0] is None:  # may turn out to be empty
         layout = _or_one_each(layout, ids, shape)
-    passed = checks.require(
-        tf.shape(layout)[0] == tf.size(ids),
-        f"Feature '{name}' has {{indices}} sample indices for {{ids}} ids; it needs one for each.",
-        lambda: {"indices": tf.shape(layout)[0], "ids": tf.size(ids)},
-    )
-    layout = tf.ensure_shape(checks.after(passed, layout), [None, len(shape) + 1])
+    layout = tf.ensure_shape(layout, [None, len(shape) + 1])
     return from_coordinates(name, layout, ids, shape, weights)
 
 

@@ -62,7 +62,7 @@ def architecture_flags() -> list[str]:
 def compile_kernels(root: Path, objects: Path, sources: list[Path] | None = None) -> list[Path]:
     """Gives each source's object. A `.log` beside it has ptxas's report of registers and spills."""
     nvcc = find_nvcc()
-    host = ["-ccbin", building.find_compiler()[-1]]
+    host = ["-ccbin", [word for word in building.find_compiler() if word[0] != "-"][-1]]
     command = [nvcc, *host, *_FLAGS, _HOST_FLAGS, *architecture_flags()]
     release = subprocess.check_output([nvcc, "--version"])
     objects.mkdir(parents=True, exist_ok=True)

@@ -14,10 +14,10 @@ import tensorflow as tf
 
 from tf_embag import _internals, signatures
 from tf_embag.backends.choice import backend
+from tf_embag.graphs import PYTHON_OPS, op_types
 
 # What makes up a SavedModel. A reader looks for the first, so it is the first out and the last in.
 _ENTRIES = ("saved_model.pb", "fingerprint.pb", "variables", "assets")
-_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
 
 def export(
@@ -76,10 +76,8 @@ def _checked_folder(path: str | os.PathLike[str]) -> Path:
 
 
 def _check_ops(graph: tf.Graph, portable: bool) -> None:
-    definition = graph.as_graph_def()
-    bodies = [definition.node, *(function.node_def for function in definition.library.function)]
-    ops = {node.op for body in bodies for node in body}
-    if ops & _PYTHON_OPS:
+    ops = op_types(graph)
+    if ops & PYTHON_OPS:
         raise ValueError(
             "The model calls Python through tf.py_function or tf.numpy_function, which a "
             "SavedModel cannot hold. Write that step with TensorFlow ops."

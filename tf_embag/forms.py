@@ -64,6 +64,7 @@ def from_coordinates(
     if not batch_shape:
         outer = tf.zeros_like(coordinates)
     count, passed = _bag_count(name, shape)
+    passed += _one_value_each(f"Feature '{name}'", coordinates, ids)
     outside = tf.reduce_any((outer < 0) | (outer >= shape), 1) | (place < 0)
     if bag_length is not None:
         outside |= place >= bag_length
@@ -187,7 +188,7 @@ def _aligned(bags: Bags, ids: Any, other: Any, what: str) -> tuple[Bags, tf.Tens
         raise ValueError(f"{message}; got a {_describe(other)} for a {_describe(ids)}.")
     if isinstance(ids, tf.SparseTensor):
         # Each is put in reading order, so that their entries need not come in one order.
-        (layout, _), (other_layout, flat) = _sorted_entries(ids), _sorted_entries(other)
+        (layout, _), (other_layout, flat) = (_sorted_entries(x, bags.name) for x in (ids, other))
         pairs = [(layout, other_layout), (ids.dense_shape, other.dense_shape)]
     elif isinstance(ids, tf.RaggedTensor):
         flat = other.flat_values
@@ -207,12 +208,21 @@ def _identical(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     return (tf.size(a) == tf.size(b)) & tf.reduce_all(a[:common] == b[:common])
 
 
-def _sorted_entries(sparse: tf.SparseTensor) -> tuple[tf.Tensor, tf.Tensor]:
+def _one_value_each(subject: str, indices: tf.Tensor, values: tf.Tensor) -> list[Any]:
+    return checks.require(
+        tf.shape(indices)[0] == tf.size(values),
+        f"{subject} has {{indices}} sample indices for {{values}} values; it needs one for each.",
+        lambda: {"indices": tf.shape(indices)[0], "values": tf.size(values)},
+    )
+
+
+def _sorted_entries(sparse: tf.SparseTensor, name: str) -> tuple[tf.Tensor, tf.Tensor]:
+    passed = _one_value_each(f"A sparse tensor of feature '{name}'", sparse.indices, sparse.values)
     strides = tf.math.cumprod(sparse.dense_shape[:-1], exclusive=True, reverse=True)
     order = _reading_order(
         tf.reduce_sum(sparse.indices[:, :-1] * strides, 1), sparse.indices[:, -1]
     )
-    return tf.gather(sparse.indices, order), _permute(sparse.values, order)
+    return tf.gather(sparse.indices, order), _permute(sparse.values, checks.after(passed, order))
 
 
 def _permute(values: tf.Tensor, order: tf.Tensor) -> tf.Tensor:

@@ -16,8 +16,8 @@ __all__ = ["TensorBuilder"]
 
 FORMAT_VERSION = 1
 _KINDS = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.complex64, tf.complex128)
-_CONSTANT = (_keras.Zeros, _keras.Ones, _keras.Constant)
-_INDEPENDENT = (
+CONSTANT = (_keras.Zeros, _keras.Ones, _keras.Constant)
+INDEPENDENT = (
     _keras.RandomNormal,
     _keras.TruncatedNormal,
     _keras.RandomUniform,
@@ -166,7 +166,7 @@ class TensorBuilder(_keras.Initializer):
             )
         kind = _checked_kind(self._options.kind if dtype is None else dtype)
         initializer = self._seeded_initializer()
-        if not isinstance(initializer, _INDEPENDENT):
+        if not isinstance(initializer, INDEPENDENT):
             return self._draw_other(initializer, wanted, kind)
         if math.prod(wanted) < _LARGE or not _is_built_in(initializer):
             return self._draw_independent(initializer, wanted, kind)
@@ -245,7 +245,7 @@ class TensorBuilder(_keras.Initializer):
             values = tf.cast(initializer(shape, dtype="float32"), kind)  # QR has no half kernel.
         else:
             values = tf.convert_to_tensor(initializer(shape, dtype=kind.name), kind)
-        if self._options.gain == 1 or isinstance(initializer, _CONSTANT):
+        if self._options.gain == 1 or isinstance(initializer, CONSTANT):
             return values
         return values * self._options.gain
 

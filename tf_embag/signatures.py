@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -20,9 +21,15 @@ def trace(model: keras.Layer, input_signature: Any) -> tf.types.experimental.Con
     arguments = _arguments(model, input_signature)
     specs = [_as_spec(leaf) for leaf in keras.tree.flatten(arguments)]
     names = _input_names(model, arguments)
+    if bad := [name for name in names if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name)]:
+        raise ValueError(
+            f"A SavedModel cannot have the inputs {bad}: rename them with ASCII letters, digits, "
+            "'_', '.' and '-'."
+        )
     parts = [_part_specs(name, spec) for name, spec in zip(names, specs, strict=True)]
     flat_parts = [part for own in parts for part in own]
-    _check_distinct("inputs", (part.name for part in flat_parts))
+    # TensorFlow tells arguments apart by these forms of their names.
+    _check_distinct("inputs", (re.sub(r"\W", "_", part.name).lower() for part in flat_parts))
 
     def serve(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
         remaining = iter(tensors)
@@ -96,16 +103,21 @@ def _input_names(model: keras.Layer, arguments: list[Any]) -> list[str]:
     """Each input's dict key, or else its own name, its `Input`'s, or its parameter's."""
     parameters = list(inspect.signature(model.call).parameters)
     leaves = keras.tree.flatten_with_path(arguments)
-    declared = _declared_inputs(model)
+    own = [declared.name for declared in _declared_inputs(model)]
     names = []
     for place, ((argument, *path), leaf) in enumerate(leaves):
         parameter = parameters[argument] if argument < len(parameters) else f"input_{argument}"
         if len(arguments) == 1 and _has_key(path):
             names.append(_join(path))
         elif not _has_key(path) and getattr(leaf, "name", None):
+            if len(own) == len(leaves) and leaf.name in own and own[place] != leaf.name:
+                raise ValueError(
+                    f"input_signature gives '{leaf.name}' where the model takes '{own[place]}'. "
+                    f"List the specs in the order {own}."
+                )
             names.append(leaf.name)
-        elif len(declared) == len(leaves):
-            names.append(declared[place].name)
+        elif len(own) == len(leaves):
+            names.append(own[place])
         else:
             names.append(_join([parameter, *path]))
     return names

@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from tf_embag.initializers import TensorBuilder
 from tf_embag.options import FLOAT_TYPES, Options, check_choice, check_integer
 
 _UNSET: Any = type("Unset", (), {"__repr__": lambda self: '"mean"'})()
@@ -76,6 +77,12 @@ class Table:
         self.dtype = dtype and keras.backend.standardize_dtype(dtype)
         check_choice("dtype", self.dtype, (*FLOAT_TYPES, None))
         self.embeddings_initializer = keras.initializers.get(embeddings_initializer or "uniform")
+        builder, shape = self.embeddings_initializer, (self.input_dim, self.output_dim)
+        if isinstance(builder, TensorBuilder) and tuple(builder.shape) != shape:
+            raise ValueError(
+                f"Table '{name}' has the shape {shape}, but its TensorBuilder has "
+                f"{tuple(builder.shape)}. Give them one shape; fan_in and fan_out set the scale."
+            )
         self.embeddings_regularizer = keras.regularizers.get(embeddings_regularizer)
         self.embeddings_constraint = keras.constraints.get(embeddings_constraint)
 

@@ -105,7 +105,7 @@ def _combine(feature: Feature, screened: Screened, rows: tf.Tensor) -> tf.Tensor
     weights = feature.bags.weights
     if weights is not None:
         if divisors is not None:
-            kept &= tf.gather(tf.pad(divisors, [[0, 1]]), screened.bag) != 0
+            kept &= screened.has_divisor()
         weights = tf.where(kept, tf.cast(weights, rows.dtype), zero)[:, None]
     bag = tf.where(kept, screened.bag, count)  # the others go to an extra bag, which is dropped
     if feature.source.options.combiner == "max":

@@ -21,6 +21,10 @@ class Screened:
     divisors: tf.Tensor | None  # [bags], for the combiners that divide
     passed: list[Any]  # the checks to wait for
 
+    def has_divisor(self) -> tf.Tensor:
+        """[n]: whether the divisor of each id's bag is other than zero."""
+        return tf.gather(tf.pad(self.divisors, [[0, 1]]), self.bag) != 0
+
 
 def screen(feature: Feature, strict_divisors: bool = False) -> Screened:
     source, bags = feature

@@ -12,17 +12,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_embag.initializers import TensorBuilder
+from tf_embag.initializers import CONSTANT, INDEPENDENT, TensorBuilder
 
 MAX_WHOLE_BYTES = 2**28  # of a sharded table whose initializer cannot draw a part of it
-
-_CONSTANT = keras.initializers.Zeros, keras.initializers.Ones, keras.initializers.Constant
-_BY_ELEMENT = (
-    keras.initializers.RandomNormal,
-    keras.initializers.RandomUniform,
-    keras.initializers.TruncatedNormal,
-    keras.initializers.VarianceScaling,
-)
 
 
 def row_drawer(
@@ -43,12 +35,12 @@ def row_drawer(
     def draw(first_row: int, rows: int) -> Any:
         part = (rows, shape[1])
         inner, seed = _inner_and_seed(initializer)
-        if isinstance(inner, _CONSTANT):
+        if isinstance(inner, CONSTANT):
             value: Any = getattr(inner, "value", 0)
             if np.ndim(value) == 2 and len(value) == shape[0]:
                 inner = keras.initializers.Constant(value[first_row : first_row + rows])
             return inner(part, dtype=dtype)
-        if isinstance(inner, _BY_ELEMENT):
+        if isinstance(inner, INDEPENDENT):
             # The builder draws a shard with the whole table's fans.
             builder = TensorBuilder(inner, shape) if inner is initializer else initializer
             if isinstance(seed, int):  # or all shards would be equal
@@ -76,7 +68,7 @@ def _inner_and_seed(initializer: Any) -> tuple[Any, Any]:
             return None, None
         initializer = keras.initializers.deserialize(config["initializer"])
         seed = config["options"]["seed"]
-    if isinstance(initializer, _BY_ELEMENT) and seed is None:
+    if isinstance(initializer, INDEPENDENT) and seed is None:
         seed = initializer.get_config().get("seed")
     return initializer, seed
 

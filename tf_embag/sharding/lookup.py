@@ -121,7 +121,7 @@ def _weights(bags: Bags, screened: Screened, dtype: tf.DType) -> tf.Tensor:
     weights = tf.cast(bags.weights, dtype)
     if screened.divisors is None:
         return weights
-    usable = tf.gather(tf.pad(screened.divisors, [[0, 1]]), screened.bag) != 0
+    usable = screened.has_divisor()
     return tf.where(usable, weights, tf.zeros([], dtype))
 
 

@@ -55,6 +55,8 @@ def _batches(data: Any) -> tuple[Iterable[Any], int | None]:
     """Returns batches of texts, and their number if it is known."""
     if isinstance(data, tf.data.Dataset):
         return _dataset_batches(data)
+    if len(columns := list(getattr(data, "columns", ()))) > 1:
+        raise TypeError(f"`adapt` takes one column of texts. Select one of {columns}.")
     if isinstance(data, tf.RaggedTensor):
         data = data.flat_values
     if isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):

@@ -12,9 +12,8 @@ import keras
 import tensorflow as tf
 
 from tf_embag import _internals
+from tf_embag.graphs import PYTHON_OPS, op_types
 from tf_embag.text.splitters import split
-
-_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
 
 def serialize_splitter(splitter: Any) -> dict[str, Any]:
@@ -50,9 +49,7 @@ class SavedSplitter(tf.Module):
         module.tokenize = tf.function(
             lambda texts: split(splitter, texts), input_signature=[tf.TensorSpec([None], tf.string)]
         )
-        graph = module.tokenize.get_concrete_function().graph.as_graph_def()
-        bodies = [graph.node, *(function.node_def for function in graph.library.function)]
-        if any(node.op in _PYTHON_OPS for body in bodies for node in body):
+        if op_types(module.tokenize.get_concrete_function().graph) & PYTHON_OPS:
             raise TypeError(
                 f"The splitter {splitter!r} calls Python, so its graph cannot be saved. Decorate "
                 "it with `keras.saving.register_keras_serializable()` to save it by name."

@@ -40,6 +40,10 @@ class Words:
 
     lowercase: bool = True
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.lowercase, bool):
+            raise TypeError(f"`lowercase` must be True or False. Received: {self.lowercase!r}")
+
     def tokenize(self, texts: Any) -> tf.RaggedTensor:
         """Splits strings `[batch]` into tokens `[batch, None]`."""
         texts = _as_batch(texts)

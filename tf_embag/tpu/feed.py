@@ -62,7 +62,7 @@ class Feed(NamedTuple):
         screened = screen(Feature(source, bags))
         kept = checks.after(screened.passed, screened.kept)
         if screened.divisors is not None:
-            kept &= tf.gather(tf.pad(screened.divisors, [[0, 1]]), screened.bag) != 0
+            kept &= screened.has_divisor()
         places = tf.reshape(tf.where(kept), [-1])
         weights = tf.ones_like(kept, tf.float32) if bags.weights is None else bags.weights
         spoilt = tf.concat([screened.spoilt, tf.ones([count], tf.bool)], 0)[:count]
