@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 # A file that includes TensorFlow's headers takes 700 MB to compile.
-_MOST_JOBS = 4
+MOST_JOBS = 4
 
 _DESCRIBE_TENSORFLOW = """
 import json, tensorflow as tf
@@ -82,7 +82,7 @@ def build(
     root: Path, library: Path, objects: Path, tensorflow: TensorFlow, cuda: bool = False
 ) -> None:
     """Builds `library` from the sources under `root/cc`, reusing what is current in `objects`."""
-    flags = _flags(root)
+    flags = read_flags(root)
     op_flags = [*flags["COMMON_FLAGS"], *flags["OP_FLAGS"]]
     ops = [Unit(source, op_flags, None, tensorflow) for source in sorted(root.glob("cc/ops/*.cc"))]
     objects.mkdir(parents=True, exist_ok=True)
@@ -100,7 +100,7 @@ def build(
 
 
 def core_units(root: Path) -> list[Unit]:
-    flags = _flags(root)
+    flags = read_flags(root)
     core = [*flags["COMMON_FLAGS"], *flags["CORE_FLAGS"]]
     kernels = root / "cc/core/kernels.cc"
     units = [
@@ -121,7 +121,7 @@ def compile_units(root: Path, units: list[Unit], objects: Path) -> list[Path]:
     def compile_unit(unit: Unit) -> Path:
         command = [*compiler, *unit.flags]
         # No path is part of the name, so that checkouts and environments can share a folder.
-        inputs = [release, *command, *_texts(root, unit.source, set())]
+        inputs = [release, *command, *source_texts(root, unit.source, set())]
         if unit.tensorflow:
             flags = unit.tensorflow.compile_flags
             inputs += [unit.tensorflow.version, *(f for f in flags if not f.startswith("-I"))]
@@ -132,7 +132,7 @@ def compile_units(root: Path, units: list[Unit], objects: Path) -> list[Path]:
             _write(output, [*command, f"-I{root}", "-c", unit.source])
         return output
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_JOBS)) as pool:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_JOBS)) as pool:
         return list(pool.map(compile_unit, units))
 
 
@@ -140,7 +140,7 @@ def object_folder(default: Path) -> Path:
     return Path(os.environ.get("TF_EMBAG_OBJECTS") or default)
 
 
-def _flags(root: Path) -> dict[str, Any]:
+def read_flags(root: Path) -> dict[str, Any]:
     return runpy.run_path(str(root / "cc/flags.bzl"))
 
 
@@ -152,11 +152,11 @@ def _write(output: Path, command: list[Any]) -> None:
         draft.replace(output)
 
 
-def _texts(root: Path, source: Path, seen: set[str]) -> list[str]:
+def source_texts(root: Path, source: Path, seen: set[str]) -> list[str]:
     """The source, and each of our headers that it reaches."""
     texts = [source.read_text(encoding="utf-8")]
     for header in re.findall(r'#include "(cc/[^"]+)"', texts[0]):
         if header not in seen:
             seen.add(header)
-            texts += _texts(root, root / header, seen)
+            texts += source_texts(root, root / header, seen)
     return texts

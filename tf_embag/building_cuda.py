@@ -33,7 +33,7 @@ def compile_cuda(root: Path, objects: Path, tensorflow: Any) -> tuple[list[Path]
 
 
 def op_unit(root: Path, source: Path, tensorflow: Any) -> Any:
-    flags = building._flags(root)
+    flags = building.read_flags(root)
     return building.Unit(source, [*flags["COMMON_FLAGS"], *flags["OP_FLAGS"]], None, tensorflow)
 
 
@@ -68,7 +68,7 @@ def compile_kernels(root: Path, objects: Path, sources: list[Path] | None = None
     objects.mkdir(parents=True, exist_ok=True)
 
     def compile_source(source: Path) -> Path:
-        inputs = [release, *command, *building._texts(root, source, set())]
+        inputs = [release, *command, *building.source_texts(root, source, set())]
         digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
         output = objects / f"{source.stem}-{digest}.cu.o"
         if not output.exists():
@@ -82,7 +82,7 @@ def compile_kernels(root: Path, objects: Path, sources: list[Path] | None = None
             draft.replace(output)
         return output
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, building._MOST_JOBS)) as pool:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, building.MOST_JOBS)) as pool:
         return list(pool.map(compile_source, sources or sorted(root.glob("cc/cuda/*.cu"))))
 
 

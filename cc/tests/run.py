@@ -32,7 +32,7 @@ def run(variant: str, sanitize: str | None, part_of_name: str) -> str:
     """Exits if a test fails, and otherwise returns the digest of the results."""
     _, instruction_set, kernel_flags = VARIANTS[variant]
     checks = [f"-fsanitize={sanitize}", "-fno-sanitize-recover=all", "-O1", "-g1"] * bool(sanitize)
-    test_flags = [*building._flags(ROOT)["TEST_FLAGS"], *checks]
+    test_flags = [*building.read_flags(ROOT)["TEST_FLAGS"], *checks]
     units = [building.Unit(source, test_flags) for source in sorted(ROOT.glob("cc/tests/*.cc"))]
     for unit in building.core_units(ROOT):
         # The other sets are linked but never run, so the library's own objects serve.
