@@ -296,7 +296,10 @@ def covering(**choices):
         best = max(candidates.tolist(), key=lambda case: len(pairs(case) & unmet))
         unmet -= pairs(best)
         cases.append([values[i] for values, i in zip(choices.values(), best, strict=True)])
-    return pytest.mark.parametrize(list(choices), cases, ids=str)
+    # A function's text holds its address, and parallel workers must agree on the tests' names.
+    return pytest.mark.parametrize(
+        list(choices), cases, ids=lambda x: getattr(x, "__name__", str(x))
+    )
 
 
 def bag_layer(table=E, **options):
