@@ -50,6 +50,11 @@ def across_replicas(function: Callable[..., None], strategy: Any, *args: Any) ->
     tf.__internal__.distribute.interim.maybe_merge_call(function, strategy, *args)
 
 
+def drop_quantize_wrapper(layer: keras.Layer) -> None:
+    """Keras 3.15 wraps each layer's `quantize` in checks that are meant for its own kernels."""
+    vars(layer).pop("quantize", None)
+
+
 def replace_weight(layer: keras.Layer, old: keras.Variable, add: Callable[[], Any]) -> Any:
     """Drops a built layer's weight in favour of the one that `add` makes."""
     layer._tracker.unlock()

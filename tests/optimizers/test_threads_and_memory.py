@@ -20,7 +20,7 @@ needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/se
 
 
 @pytest.mark.slow_on_portable
-def test_lookups_from_other_threads_during_training_see_whole_rows(backend):
+def test_lookups_from_other_threads_during_training_see_values_of_some_step(backend):
     layer, steps = bag_layer(np.zeros([500, 64], np.float32)), 150
     arguments, upstream = {"ids": tf.range(500)}, -tf.ones([500, 64])
     step = in_graph(training_step(layer, optimizers.SGD(1.0)))
@@ -31,7 +31,9 @@ def test_lookups_from_other_threads_during_training_see_whole_rows(backend):
         seen = np.zeros([500, 64])
         while not training.done():
             now = lookup().numpy()
-            assert np.all((now == now[:, :1]) & (now >= seen) & (now <= steps) & (now % 1 == 0))
+            assert np.all((now >= seen) & (now <= steps) & (now % 1 == 0))
+            # TensorFlow's own scatter writes under a shared lock, so a gather can overlap a row.
+            assert backend == "portable" or np.all(now == now[:, :1])
             seen = now
 
     with concurrent.futures.ThreadPoolExecutor(3) as threads:

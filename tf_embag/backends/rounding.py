@@ -10,6 +10,8 @@ def round_stochastically(
 ) -> tf.Tensor:
     """float32 `[n, width]` to one of its two neighbours in `dtype`, unbiased."""
     bits = tf.cast(tf.bitcast(tf.cast(values, dtype), tf.uint16), tf.int32)
+    # Changes nothing, but XLA would otherwise drop the casts there and back as excess precision.
+    bits = tf.minimum(bits, 0xFFFF)
 
     def value_of(bits: tf.Tensor) -> tf.Tensor:
         return tf.cast(tf.bitcast(tf.cast(bits, tf.uint16), dtype), tf.float32)

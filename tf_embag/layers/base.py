@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_embag import _internals
 from tf_embag.backends import Feature
 from tf_embag.bags import Bags
 from tf_embag.devices import check_ordinal
@@ -52,6 +53,7 @@ class BagLayer(keras.Layer):
     ) -> None:
         # Autocasting would round float ids, and weights that are summed in float32.
         super().__init__(**kwargs | {"autocast": False})
+        _internals.drop_quantize_wrapper(self)
         check_choice("quantized", quantized, (*PACKED_TYPES, None))
         self._tables = _Tables(features)
         self.mode_override = check_mode(mode_override)
