@@ -30,6 +30,7 @@ def test_replicas_reach_one_devices_weights(mirrored, backend, case):
     check(mirrored, case, traced=True)
 
 
+@pytest.mark.slow
 def test_replicas_agree_when_rows_are_rewritten_and_rounded(mirrored, backend):
     check(mirrored, CASES[3], traced=False)
 

@@ -81,6 +81,7 @@ print(logits.numpy().tolist())
 """
 
 
+@pytest.mark.slow
 def test_it_learns_and_prints_the_accuracy_last(tmp_path, capsys):
     test = corpus(tmp_path / "test.csv", 19, seed=1)
     write(tmp_path / "test.csv", pathlib.Path(test).read_bytes() + b"The cat,never seen\n")

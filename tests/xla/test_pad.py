@@ -89,6 +89,7 @@ def test_a_bad_size_is_refused(size):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.slow
 def test_fifty_batches_of_changing_size_compile_once(sparse):
     table, rng = random_table(), np.random.default_rng(0)
     batches = [random_batch(lengths=rng.integers(9, size=4), seed=seed) for seed in range(50)]

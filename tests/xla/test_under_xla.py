@@ -45,6 +45,7 @@ def forms_and_combiners():
 
 @pytest.mark.native
 @pytest.mark.parametrize(("form", "combiner"), forms_and_combiners())
+@pytest.mark.slow
 def test_outputs_gradients_and_twenty_steps_equal_the_native_backends(form, combiner):
     rule = list(RULES)[(FORMS.index(form) + 2 * COMBINERS.index(combiner)) % len(RULES)]
     table = random_table(dtype="float64")
