@@ -18,8 +18,12 @@ PANELS = {
 
 
 def draw(results: list[dict], path: Path) -> None:
-    figure, axes = plt.subplots(1, len(PANELS), figsize=(15, 2.8), sharey=True, layout="tight")
-    for axis, (task, (peer, title)) in zip(axes, PANELS.items(), strict=True):
+    panels = {task: one for task, one in PANELS.items() if any(r["task"] == task for r in results)}
+    size = 3.6 * len(panels), 2.8
+    figure, (axes,) = plt.subplots(
+        1, len(panels), figsize=size, sharey=True, squeeze=False, layout="tight"
+    )
+    for axis, (task, (peer, title)) in zip(axes, panels.items(), strict=True):
         ratios = {
             r["workload"]: r["ms"][peer] / r["ms"]["embag"]
             for r in results
