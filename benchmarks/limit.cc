@@ -5,11 +5,12 @@ namespace {
 
 using Lanes = float __attribute__((vector_size(32), aligned(4)));
 constexpr int kLine = 16;   // floats in a cache line
-constexpr int kAhead = 24;  // rows in flight; 16 to 32 measure alike
+constexpr int kAhead = 32;  // rows in flight; 24 to 96 measure alike
 
+// Into the second-level cache, as the kernels do.
 inline void Prefetch(const float* row) {
-  for (int c = 0; c < WIDTH; c += kLine) __builtin_prefetch(row + c);
-  if (WIDTH % kLine) __builtin_prefetch(row + WIDTH - 1);
+  for (int c = 0; c < WIDTH; c += kLine) __builtin_prefetch(row + c, 0, 1);
+  if (WIDTH % kLine) __builtin_prefetch(row + WIDTH - 1, 0, 1);
 }
 
 inline void Bump(float* row) {
@@ -24,7 +25,7 @@ extern "C" float read_rows(const float* table, const int64_t* ids, int64_t count
 #pragma omp parallel reduction(+ : total)
   {
     Lanes sums[WIDTH / kLine + 1] = {};
-#pragma omp for schedule(dynamic, 1024)
+#pragma omp for schedule(dynamic, 4096)
     for (int64_t i = 0; i < count; ++i) {
       if (i + kAhead < count) Prefetch(table + ids[i + kAhead] * WIDTH);
       const float* row = table + ids[i] * WIDTH;
@@ -38,7 +39,7 @@ extern "C" float read_rows(const float* table, const int64_t* ids, int64_t count
 
 // Stores to each cache line of each row, in the table and in the optimizer's state if there is one.
 extern "C" void write_rows(float* table, float* state, const int64_t* rows, int64_t count) {
-#pragma omp parallel for schedule(dynamic, 1024)
+#pragma omp parallel for schedule(dynamic, 4096)
   for (int64_t i = 0; i < count; ++i) {
     if (i + kAhead < count) {
       Prefetch(table + rows[i + kAhead] * WIDTH);

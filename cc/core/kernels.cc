@@ -16,8 +16,8 @@ namespace embag {
 namespace {
 
 template <typename A>
-constexpr Kernels<A> kKernels = {PanelAt<A>, UpdateRowFor<A>, AllKept,     Dot<A>,  Add<A>,
-                                 Divide<A>,  KeepLargest<A>,  AddIfWon<A>, Store<A>};
+constexpr Kernels<A> kKernels = {PanelAt<A>, UpdateRowsFor<A>, AllKept,     Dot<A>,  Add<A>,
+                                 Divide<A>,  KeepLargest<A>,   AddIfWon<A>, Store<A>};
 
 }  // namespace
 

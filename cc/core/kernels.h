@@ -20,7 +20,7 @@ struct SumJob {
   const int64_t* rows;
   const A* weights;       // indexed as `rows` is, or null
   const int64_t* splits;  // into `rows`
-  int64_t end;            // of `rows`, for prefetching
+  int64_t end;            // of `rows`; those past the last bag are only prefetched
 };
 
 // Sums a range of columns, as many as the registers hold, into one row of `out` for each bag.
@@ -31,6 +31,11 @@ struct Panel {
   int64_t columns;
   int64_t rows_ahead;  // how far to prefetch
 };
+
+// Gradients are summed and then applied in blocks of rows, so that one row's arithmetic overlaps
+// the next one's. A block is small enough that prefetches are still in flight when the next is
+// applied.
+constexpr int64_t kBlockRows = 16;
 
 // One step of an optimizer on one table.
 template <typename A>
@@ -43,16 +48,21 @@ struct UpdateJob {
   bool round_sums;  // to the table's type first, as the gradient op's output would be
   uint32_t seed;
   int64_t step;
-  int64_t first_row;  // of a shard in its table
+  int64_t first_row;    // of a shard in its table
+  const int64_t* rows;  // all that the step touches
+  int64_t count;
+  int64_t rows_ahead;  // how far to prefetch
 };
 
 template <typename A>
 struct Kernels {
-  // Moves a row unless its gradient is all zero. `gradient` and `spare`, of `width`, are clobbered.
-  using UpdateRow = void (*)(const UpdateJob<A>& job, int64_t row, A* gradient, A* spare);
+  // Moves `count` of the job's rows, at most kBlockRows, except those whose gradient is all zero.
+  // Clobbers `gradients`, [count, width], and `spare`, [width].
+  using UpdateRows = void (*)(const UpdateJob<A>& job, int64_t first, int64_t count, A* gradients,
+                              A* spare);
 
   Panel<A> (*panel_at)(Storage storage, bool weighted, int64_t column, int64_t width);
-  UpdateRow (*update_row)(Storage storage, Rule rule);
+  UpdateRows (*update_rows)(Storage storage, Rule rule);
   bool (*all_kept)(const int64_t* ids, int64_t count, int64_t rows, int64_t padding);
   A (*dot)(const A* a, const A* b, int64_t width);
   void (*add)(A* sum, const A* row, A weight, int64_t width);

@@ -92,6 +92,17 @@ EMBAG_INLINE Vector<float, kLanes> Dequantize(Vector<int32_t, kLanes> codes, flo
   return values * scale + low;
 }
 
+// The lanes of `values` that the low four bits of `indices` name.
+EMBAG_INLINE Vector<float, 16> Pick(Vector<float, 16> values, Vector<uint32_t, 16> indices) {
+#ifdef __AVX512F__
+  return _mm512_permutexvar_ps(__m512i(indices), values);
+#else
+  Vector<float, 16> picked = {};
+  for (int i = 0; i < 16; ++i) picked[i] = values[indices[i] % 16];
+  return picked;
+#endif
+}
+
 // A Reader is made for one row. Load's `at` points to the byte that holds the first column.
 template <Storage kStorage>
 struct Reader {
@@ -102,6 +113,9 @@ struct Reader {
                                : kStorage == Storage::kFloat16 || kStorage == Storage::kBfloat16
                                    ? 16
                                    : 8 * sizeof(A);
+
+  template <int kLanes>
+  static constexpr bool kLooksUp = kStorage == Storage::kInt4 && kLanes == 16;
 
   explicit Reader(const char* row_end) {
     if constexpr (kStorage == Storage::kInt8) {
@@ -120,16 +134,29 @@ struct Reader {
       return Vector<float, kLanes>(Words(LoadWidened<uint16_t, kLanes>(at)) << 16);
     } else if constexpr (kStorage == Storage::kInt8) {
       return Dequantize<kLanes>(LoadWidened<uint8_t, kLanes>(at), scale, low);
+    } else if constexpr (kLooksUp<kLanes>) {
+      // The row has only 16 values, so one register holds them, and the codes pick from it.
+      const Vector<int32_t, 16> codes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+      const auto words = Words(Vector<uint64_t, 8>{} + LoadBytes<uint64_t>(at));
+      return Pick(Dequantize<16>(codes, scale, low), words >> Words(codes) / 2 * 4);
     } else if constexpr (kStorage == Storage::kInt4) {
       // Each lane shifts its own code out of a word of eight. Reading a whole word is safe, since
       // the scale and the minimum follow the codes.
-      static constexpr uint32_t kColumns[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-      const Words columns = LoadBytes<Words>(kColumns);
-      Words words = Words{} + LoadBytes<uint32_t>(at);
-      if constexpr (kLanes > 8) words = columns < 8 ? words : Words{} + LoadBytes<uint32_t>(at + 4);
-      return Dequantize<kLanes>(Vector<int32_t, kLanes>(words >> columns % 8 * 4 & 15), scale, low);
+      static constexpr uint32_t kShifts[] = {0, 4, 8, 12, 16, 20, 24, 28};
+      const Words codes = (Words{} + LoadBytes<uint32_t>(at)) >> LoadBytes<Words>(kShifts) & 15;
+      return Dequantize<kLanes>(Vector<int32_t, kLanes>(codes), scale, low);
     } else {
       return LoadBytes<Vector<A, kLanes>>(at);
+    }
+  }
+
+  // Loads that look up leave the columns of their two words interleaved.
+  template <int kLanes>
+  __attribute__((always_inline)) static Vector<A, kLanes> InOrder(Vector<A, kLanes> sums) {
+    if constexpr (kLooksUp<kLanes>) {
+      return Pick(sums, Vector<uint32_t, 16>{0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15});
+    } else {
+      return sums;
     }
   }
 

@@ -15,17 +15,34 @@ bool AllKept(const int64_t* ids, int64_t count, int64_t rows, int64_t padding) {
 
 // The lanes are the same on every instruction set, and so is the order of the additions.
 template <typename A>
-EMBAG_INLINE A Dot(const A* a, const A* b, int64_t width) {
-  constexpr int kLanes = 32 / sizeof(A);
+constexpr int kDotLanes = 32 / sizeof(A);
+
+// Writes the lanes' sums of products, and returns the sum of the columns that fill no vector.
+template <typename A>
+EMBAG_INLINE A DotInLanes(const A* a, const A* b, int64_t width, A* lanes) {
+  constexpr int kLanes = kDotLanes<A>;
   using V = Vector<A, kLanes>;
   V sums = {};
   int64_t c = 0;
   for (; c + kLanes <= width; c += kLanes) sums += LoadBytes<V>(a + c) * LoadBytes<V>(b + c);
+  memcpy(lanes, &sums, sizeof sums);
   A rest = 0;
   for (; c < width; ++c) rest += a[c] * b[c];
-  A sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  if constexpr (kLanes == 8) sum += (sums[4] + sums[5]) + (sums[6] + sums[7]);
-  return sum + rest;
+  return rest;
+}
+
+template <typename A>
+EMBAG_INLINE A SumOfLanes(const A* lanes) {
+  A sum = (lanes[0] + lanes[1]) + (lanes[2] + lanes[3]);
+  if constexpr (kDotLanes<A> == 8) sum += (lanes[4] + lanes[5]) + (lanes[6] + lanes[7]);
+  return sum;
+}
+
+template <typename A>
+A Dot(const A* a, const A* b, int64_t width) {
+  A lanes[kDotLanes<A>];
+  const A rest = DotInLanes(a, b, width, lanes);
+  return SumOfLanes(lanes) + rest;
 }
 
 template <typename A>

@@ -4,6 +4,7 @@
 
 #include "cc/core/kernels.h"
 #include "cc/core/kernels_lanes.h"
+#include "cc/core/prefetch.h"
 
 namespace embag {
 namespace {
@@ -33,10 +34,11 @@ void SumPanel(const SumJob<A>& job, const Panel<A>& panel, int64_t first_bag, in
   const A* const weights = job.weights;
 
   const auto prefetch = [&](int64_t i) __attribute__((always_inline)) {
-    const char* const row = table + rows[i < last_id ? i : last_id] * row_bytes;
+    const uintptr_t id = rows[i < last_id ? i : last_id];  // perhaps not yet checked
+    const uintptr_t row = reinterpret_cast<uintptr_t>(table) + id * row_bytes;
 #pragma GCC unroll 16
-    for (int line = 0; line < kLines; ++line) __builtin_prefetch(row + 64 * line);
-    if (straddles) __builtin_prefetch(row + last_byte);
+    for (int line = 0; line < kLines; ++line) PrefetchLine(row + 64 * line);
+    if (straddles) PrefetchLine(row + last_byte);
   };
 
   int64_t i = job.splits[first_bag];
@@ -50,8 +52,7 @@ void SumPanel(const SumJob<A>& job, const Panel<A>& panel, int64_t first_bag, in
     for (int v = 0; v < kVectors; ++v) sums[v] = Vector<A, kLanes>{};
     for (const int64_t end = job.splits[bag + 1]; i < end; ++i) {
       prefetch(i + ahead);
-      __builtin_prefetch(
-          reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(rows + i) + kIdBytesAhead));
+      PrefetchLine(reinterpret_cast<uintptr_t>(rows + i) + kIdBytesAhead);
       const char* const row = table + rows[i] * row_bytes;
       const Row reader(row + row_end);
 #pragma GCC unroll 16
@@ -62,7 +63,7 @@ void SumPanel(const SumJob<A>& job, const Panel<A>& panel, int64_t first_bag, in
     }
 #pragma GCC unroll 16
     for (int v = 0; v < kVectors; ++v) {
-      const auto sum = sums[v];
+      const auto sum = Row::template InOrder<kLanes>(sums[v]);
       memcpy(out + (v + 1 < kVectors ? v * kLanes : last_column), &sum, sizeof sum);
     }
   }

@@ -1,11 +1,15 @@
-// An optimizer's step on one row. Only for kernels.cc.
+// An optimizer's step on a block of rows. Only for kernels.cc.
 #pragma once
 
 #include "cc/core/kernels.h"
 #include "cc/core/kernels_rows.h"
+#include "cc/core/prefetch.h"
 
 namespace embag {
 namespace {
+
+template <Rule kRule>
+constexpr int kSlotsOf = kRules[static_cast<int>(kRule)].slots;
 
 template <typename A>
 EMBAG_INLINE bool AllZero(const A* gradient, int64_t width) {
@@ -15,23 +19,29 @@ EMBAG_INLINE bool AllZero(const A* gradient, int64_t width) {
   return true;
 }
 
+template <typename T, Rule kRule, typename A>
+EMBAG_INLINE void PrefetchRow(const UpdateJob<A>& job, int64_t index) {
+  if (index >= job.count) return;
+  const int64_t row = job.rows[index];
+  Prefetch(reinterpret_cast<T*>(job.table) + row * job.width, job.width * sizeof(T));
+  for (int s = 0; s < kSlotsOf<kRule>; ++s) {
+    Prefetch(job.slots[s] + row * job.slot_width, job.slot_width * sizeof(A));
+  }
+}
+
 template <Rule kRule, typename A>
-EMBAG_INLINE void Move(const UpdateJob<A>& job, int64_t row, A* __restrict w,
-                       const A* __restrict g) {
-  constexpr int kSlots = kRules[static_cast<int>(kRule)].slots;
+EMBAG_INLINE void Move(const UpdateJob<A>& job, int64_t row, A* __restrict w, const A* __restrict g,
+                       A mean_square, A rate) {
+  constexpr int kSlots = kSlotsOf<kRule>;
   const Settings<A> settings = job.settings;
   const int64_t width = job.width;
   if (settings.decay != 0) {
     for (int64_t c = 0; c < width; ++c) w[c] = Decayed(settings, w[c]);
   }
-  A mean_square = 0;
-  if constexpr (kRule == Rule::kRowwiseAdagrad) {
-    mean_square = Dot(g, g, width) / width;
-    if (job.slot_width == 1) {
-      const A rate = RowwiseRate(settings, job.slots[0][row] += mean_square);
-      for (int64_t c = 0; c < width; ++c) w[c] -= rate * g[c];
-      return;
-    }
+  if (kRule == Rule::kRowwiseAdagrad && job.slot_width == 1) {
+    job.slots[0][row] += mean_square;
+    for (int64_t c = 0; c < width; ++c) w[c] -= rate * g[c];
+    return;
   }
   A* slots[kMaxSlots] = {};
   for (int s = 0; s < kSlots; ++s) slots[s] = job.slots[s] + row * width;
@@ -45,39 +55,63 @@ EMBAG_INLINE void Move(const UpdateJob<A>& job, int64_t row, A* __restrict w,
 }
 
 template <typename T, Rule kRule, typename A>
-void UpdateRow(const UpdateJob<A>& job, int64_t row, A* __restrict gradient, A* __restrict spare) {
+void UpdateRows(const UpdateJob<A>& given, int64_t first, int64_t count, A* __restrict gradients,
+                A* __restrict spare) {
+  const UpdateJob<A> job = given;  // a copy, which no store to a row can change
   const int64_t width = job.width;
-  T* const stored = reinterpret_cast<T*>(job.table) + row * width;
-  if constexpr (std::is_same_v<T, A>) {
-    if (!AllZero(gradient, width)) Move<kRule>(job, row, stored, gradient);
-  } else {
-    if (job.round_sums) {  // adding 0 turns -0 into 0, as summing the rounded slice would
-      for (int64_t c = 0; c < width; ++c) gradient[c] = Widen(Narrow<T>(gradient[c])) + 0.0f;
+  if constexpr (!std::is_same_v<T, A>) {
+    // Adding 0 turns -0 into 0, as summing the rounded slice would.
+    for (int64_t c = 0; job.round_sums && c < count * width; ++c) {
+      gradients[c] = Widen(Narrow<T>(gradients[c])) + 0.0f;
     }
-    if (AllZero(gradient, width)) return;
-    for (int64_t c = 0; c < width; ++c) spare[c] = Widen(stored[c]);
-    Move<kRule>(job, row, spare, gradient);
-    const uint32_t key = RowKey(job.seed, job.step, job.first_row + row);
-    const int32_t columns = width;
-    for (int32_t c = 0; c < columns; ++c) stored[c] = NarrowStochastically<T>(spare[c], key, c);
+  }
+  A mean_squares[kBlockRows] = {}, rates[kBlockRows] = {};
+  if constexpr (kRule == Rule::kRowwiseAdagrad) {  // the block's roots and divisions, as vectors
+    A lanes[kBlockRows][kDotLanes<A>] = {};
+    for (int64_t k = 0; k < count; ++k) {
+      PrefetchRow<T, kRule>(job, first + k + job.rows_ahead);
+      mean_squares[k] = DotInLanes(gradients + k * width, gradients + k * width, width, lanes[k]);
+      rates[k] = job.slots[0][job.rows[first + k] * job.slot_width];
+    }
+#pragma GCC unroll 1
+    for (int k = 0; k < kBlockRows; ++k) {
+      mean_squares[k] = (SumOfLanes(lanes[k]) + mean_squares[k]) / width;
+      rates[k] = RowwiseRate(job.settings, rates[k] + mean_squares[k]);
+    }
+  }
+  for (int64_t k = 0; k < count; ++k) {
+    if (kRule != Rule::kRowwiseAdagrad) PrefetchRow<T, kRule>(job, first + k + job.rows_ahead);
+    const A* const gradient = gradients + k * width;
+    if (AllZero(gradient, width)) continue;
+    const int64_t row = job.rows[first + k];
+    T* const stored = reinterpret_cast<T*>(job.table) + row * width;
+    if constexpr (std::is_same_v<T, A>) {
+      Move<kRule>(job, row, stored, gradient, mean_squares[k], rates[k]);
+    } else {
+      for (int64_t c = 0; c < width; ++c) spare[c] = Widen(stored[c]);
+      Move<kRule>(job, row, spare, gradient, mean_squares[k], rates[k]);
+      const uint32_t key = RowKey(job.seed, job.step, job.first_row + row);
+      const int32_t columns = width;
+      for (int32_t c = 0; c < columns; ++c) stored[c] = NarrowStochastically<T>(spare[c], key, c);
+    }
   }
 }
 
 template <typename T, typename A, int kRule = 0>
-typename Kernels<A>::UpdateRow UpdateRowOf(Rule rule) {
+typename Kernels<A>::UpdateRows UpdateRowsOf(Rule rule) {
   if constexpr (kRule + 1 < sizeof kRules / sizeof kRules[0]) {
-    if (static_cast<int>(rule) != kRule) return UpdateRowOf<T, A, kRule + 1>(rule);
+    if (static_cast<int>(rule) != kRule) return UpdateRowsOf<T, A, kRule + 1>(rule);
   }
-  return UpdateRow<T, static_cast<Rule>(kRule), A>;
+  return UpdateRows<T, static_cast<Rule>(kRule), A>;
 }
 
 template <typename A>
-typename Kernels<A>::UpdateRow UpdateRowFor(Storage storage, Rule rule) {
+typename Kernels<A>::UpdateRows UpdateRowsFor(Storage storage, Rule rule) {
   if constexpr (std::is_same_v<A, float>) {
-    if (storage == Storage::kFloat16) return UpdateRowOf<Float16, A>(rule);
-    if (storage == Storage::kBfloat16) return UpdateRowOf<Bfloat16, A>(rule);
+    if (storage == Storage::kFloat16) return UpdateRowsOf<Float16, A>(rule);
+    if (storage == Storage::kBfloat16) return UpdateRowsOf<Bfloat16, A>(rule);
   }
-  return UpdateRowOf<A, A>(rule);
+  return UpdateRowsOf<A, A>(rule);
 }
 
 }  // namespace

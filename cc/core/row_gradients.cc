@@ -3,19 +3,7 @@
 namespace embag {
 namespace {
 
-template <typename A>
-struct Storer {
-  int64_t rows_ahead() const { return 0; }
-  void Prefetch(int64_t) const {}
-  void Visit(int64_t index, const A* gradient, A*) const {
-    kernels.store(storage, output + index * RowBytes(storage, width), gradient, width);
-  }
-
-  const Kernels<A>& kernels;
-  char* output;
-  Storage storage;
-  int64_t width;
-};
+constexpr int64_t kBlockValues = 2048;  // stays in the first-level cache
 
 }  // namespace
 
@@ -28,7 +16,8 @@ Error RowGradients<A>::Prepare(const std::vector<Upstream<A>>& upstreams) {
     const Groups<A>& groups = groups_[t];
     const int64_t width = batch_.tables[t].width;
     jobs_.push_back({reinterpret_cast<const char*>(joined_[t].values), RowBytes(kStorage, width),
-                     width, groups.bags.get(), groups.weights.get(), groups.splits.get(), 0});
+                     width, groups.bags.get(), groups.weights.get(), groups.splits.get(),
+                     groups.splits[groups.count]});
     summers_.emplace_back(kStorage, groups.weights.get() != nullptr, width);
     plan_.Add(t, groups.splits.get(), groups.count, width);
   }
@@ -86,6 +75,15 @@ void RowGradients<A>::Join(const std::vector<Upstream<A>>& upstreams) {
 }
 
 template <typename A>
+void RowGradients<A>::Sum(int table, const SumJob<A>& job, int64_t run, int64_t count,
+                          A* out) const {
+  if (batch_.tables[table].combiner != Combiner::kMax) {
+    return summers_[table](job, run, run + count, out);
+  }
+  for (int64_t k = 0; k < count; ++k) SumWinners(table, job, run + k, out + k * job.width);
+}
+
+template <typename A>
 void RowGradients<A>::SumWinners(int table, const SumJob<A>& job, int64_t run, A* out) const {
   std::fill_n(out, job.width, A(0));
   for (int64_t i = job.splits[run]; i < job.splits[run + 1]; ++i) {
@@ -103,8 +101,48 @@ void RowGradients<A>::ScaleByFrequency(int table, int64_t index, A* sum) const {
 
 template <typename A>
 void RowGradients<A>::Store(const std::vector<void*>& outputs, Storage storage) const {
-  ForEach([&](int t) {
-    return Storer<A>{kernels_, static_cast<char*>(outputs[t]), storage, batch_.tables[t].width};
+  ForEach([&](int t, int64_t first, int64_t count, const A* sums, A*) {
+    const int64_t width = batch_.tables[t].width;
+    char* const output = static_cast<char*>(outputs[t]) + first * RowBytes(storage, width);
+    kernels_.store(storage, output, sums, count * width);
+  });
+}
+
+template <typename A>
+void RowGradients<A>::ForEach(const Visit& visit) const {
+  const int workers = threads_.WorkersFor(plan_.bytes);
+  const PerWorker<A> sums(workers, std::max(plan_.widest, kBlockValues));
+  const PerWorker<A> spares(workers, plan_.widest);
+  const Buffer<A> partials(plan_.partials);
+  const auto finish = [&](int table, int64_t first, int64_t count, int worker) {
+    for (int64_t k = 0; batch_.tables[table].scale_by_frequency && k < count; ++k) {
+      ScaleByFrequency(table, first + k, sums[worker] + k * jobs_[table].width);
+    }
+    visit(table, first, count, sums[worker], spares[worker]);
+  };
+  threads_.Run(plan_.tasks.size(), workers, [&](int64_t t, int worker) {
+    const Task task = plan_.tasks[t];
+    const int64_t piece_splits[] = {task.begin, task.end};
+    SumJob<A> job = jobs_[task.owner];
+    job.splits = task.piece < 0 ? job.splits + task.first_bag : piece_splits;
+    if (task.piece >= 0) return Sum(task.owner, job, 0, 1, &partials[task.partial]);
+    const int64_t block =
+        std::clamp<int64_t>(kBlockValues / (job.width + !job.width), 1, kBlockRows);
+    for (int64_t first = task.first_bag; first < task.end_bag; first += block) {
+      const int64_t count = std::min(block, task.end_bag - first);
+      Sum(task.owner, job, first - task.first_bag, count, sums[worker]);
+      finish(task.owner, first, count, worker);
+    }
+  });
+  const int joiners = std::min(workers, threads_.WorkersFor(plan_.partials * sizeof(A)));
+  threads_.Run(plan_.long_bags.size(), joiners, [&](int64_t b, int worker) {
+    const LongBag& hot = plan_.long_bags[b];
+    const int64_t width = jobs_[hot.owner].width;
+    std::fill_n(sums[worker], width, A(0));
+    for (int64_t piece = 0; piece < hot.pieces; ++piece) {
+      kernels_.add(sums[worker], &partials[hot.partial + piece * width], 1, width);
+    }
+    finish(hot.owner, hot.bag, 1, worker);
   });
 }
 

@@ -6,20 +6,9 @@
 #include <vector>
 
 #include "cc/core/kernels.h"
+#include "cc/core/prefetch.h"
 
 namespace embag {
-
-// How many rows ahead to prefetch. About 70 cache lines in flight cover the latency of memory, and
-// half or twice as many measure alike.
-inline int64_t RowsAhead(int64_t row_bytes) { return std::clamp<int64_t>(4608 / row_bytes, 4, 32); }
-
-inline void Prefetch(const void* memory, int64_t bytes) {
-  const char* const start = static_cast<const char*>(memory);
-  const int64_t skew = reinterpret_cast<uintptr_t>(start) % 64;
-  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(start + at);
-  if (skew) __builtin_prefetch(start + bytes - 1);
-  asm volatile("");  // or GCC finds that callers have no effect, and drops the calls
-}
 
 // Sums whole rows, as one panel of columns after another.
 template <typename A>

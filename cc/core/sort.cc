@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "cc/core/prefetch.h"
+
 namespace embag {
 namespace {
 
@@ -57,6 +59,7 @@ class Dealt {
     uint32_t* const starts = StartsOf(chunk.begin / kChunkSize);
     const auto bucket = [shift = shift_](Entry entry) { return uint64_t{entry.key} >> shift; };
     starts[0] = 0;
+    Prefetch(&entries_[chunk.begin], (chunk.end - chunk.begin) * sizeof(Entry));
     Scatter(from, chunk.end - chunk.begin, bucket, buckets_, starts + 1, &entries_[chunk.begin]);
   }
 

@@ -3,32 +3,6 @@
 #include "cc/core/row_gradients.h"
 
 namespace embag {
-namespace {
-
-template <typename A>
-struct Updater {
-  int64_t rows_ahead() const { return RowsAhead(row_bytes + slots * job.slot_width * sizeof(A)); }
-
-  void Prefetch(int64_t index) const {
-    const int64_t row = rows[index];
-    embag::Prefetch(job.table + row * row_bytes, row_bytes);
-    for (int s = 0; s < slots; ++s) {
-      embag::Prefetch(job.slots[s] + row * job.slot_width, job.slot_width * sizeof(A));
-    }
-  }
-
-  void Visit(int64_t index, A* gradient, A* spare) const {
-    update_row(job, rows[index], gradient, spare);
-  }
-
-  UpdateJob<A> job;
-  typename Kernels<A>::UpdateRow update_row;
-  const int64_t* rows;
-  int64_t row_bytes;
-  int slots;
-};
-
-}  // namespace
 
 template <typename A>
 Error Update(const Batch<A>& batch, const std::vector<Upstream<A>>& upstreams,
@@ -36,22 +10,29 @@ Error Update(const Batch<A>& batch, const std::vector<Upstream<A>>& upstreams,
              const Threads& threads) {
   RowGradients<A> gradients(batch, threads);
   if (Error error = gradients.Prepare(upstreams)) return error;
-  gradients.ForEach([&](int t) {
+  std::vector<UpdateJob<A>> jobs;
+  std::vector<typename Kernels<A>::UpdateRows> kernels;
+  for (size_t t = 0; t < batch.tables.size(); ++t) {
     const Table& table = batch.tables[t];
     const TableState<A>& state = states[t];
-    UpdateJob<A> job = {static_cast<char*>(table.data),
-                        table.width,
-                        {},
-                        state.slot_width,
-                        step.settings,
-                        state.round_sums,
-                        step.seed,
-                        step.number,
-                        state.first_row};
-    std::copy_n(state.slots, kMaxSlots, job.slots);
-    return Updater<A>{job, ActiveKernels<A>().update_row(table.storage, step.rule),
-                      gradients.groups(t).rows.get(), table.row_bytes(),
-                      kRules[static_cast<int>(step.rule)].slots};
+    const int64_t slot_bytes = kRules[int(step.rule)].slots * state.slot_width * sizeof(A);
+    jobs.push_back({static_cast<char*>(table.data),
+                    table.width,
+                    {},
+                    state.slot_width,
+                    step.settings,
+                    state.round_sums,
+                    step.seed,
+                    step.number,
+                    state.first_row,
+                    gradients.groups(t).rows.get(),
+                    gradients.groups(t).count,
+                    RowsAhead(table.row_bytes() + slot_bytes)});
+    std::copy_n(state.slots, kMaxSlots, jobs.back().slots);
+    kernels.push_back(ActiveKernels<A>().update_rows(table.storage, step.rule));
+  }
+  gradients.ForEach([&](int t, int64_t first, int64_t count, A* sums, A* spare) {
+    kernels[t](jobs[t], first, count, sums, spare);
   });
   return {};
 }
