@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 # A file that includes TensorFlow's headers takes 700 MB to compile.
-MOST_JOBS = 4
+_MOST_JOBS = 4
 
 _DESCRIBE_TENSORFLOW = """
 import json, tensorflow as tf
@@ -49,6 +49,7 @@ class Unit(NamedTuple):
     flags: list[str]
     instruction_set: str | None = None  # for kernels.cc
     tensorflow: TensorFlow | None = None  # if the source includes its headers
+    nvcc: str | None = None  # compiles in place of the C++ compiler
 
 
 def find_tensorflow() -> TensorFlow:
@@ -85,7 +86,6 @@ def build(
     flags = read_flags(root)
     op_flags = [*flags["COMMON_FLAGS"], *flags["OP_FLAGS"]]
     ops = [Unit(source, op_flags, None, tensorflow) for source in sorted(root.glob("cc/ops/*.cc"))]
-    objects.mkdir(parents=True, exist_ok=True)
     cuda_objects, cuda_flags = [], []
     if cuda:  # first, since it is the likeliest to lack a tool
         module = runpy.run_path(str(Path(__file__).with_name("building_cuda.py")))
@@ -114,14 +114,14 @@ def core_units(root: Path) -> list[Unit]:
 
 def compile_units(root: Path, units: list[Unit], objects: Path) -> list[Path]:
     """Gives each unit's object file, which is named for all that it was made from."""
-    compiler = find_compiler()
-    release = subprocess.check_output([*compiler, "--version"])
     objects.mkdir(parents=True, exist_ok=True)
 
     def compile_unit(unit: Unit) -> Path:
+        compiler = [unit.nvcc] if unit.nvcc else find_compiler()
+        release = subprocess.check_output([*compiler, "--version"])
         command = [*compiler, *unit.flags]
         # No path is part of the name, so that checkouts and environments can share a folder.
-        inputs = [release, *command, *source_texts(root, unit.source, set())]
+        inputs = [release, *command, *_source_texts(root, unit.source, set())]
         if unit.tensorflow:
             flags = unit.tensorflow.compile_flags
             inputs += [unit.tensorflow.version, *(f for f in flags if not f.startswith("-I"))]
@@ -129,10 +129,11 @@ def compile_units(root: Path, units: list[Unit], objects: Path) -> list[Path]:
         digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
         output = objects / f"{unit.source.stem}-{digest}.o"
         if not output.exists():
-            _write(output, [*command, f"-I{root}", "-c", unit.source])
+            log = output.with_suffix(".log") if unit.nvcc else None
+            _write(output, [*command, f"-I{root}", "-c", unit.source], log)
         return output
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_JOBS)) as pool:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_JOBS)) as pool:
         return list(pool.map(compile_unit, units))
 
 
@@ -144,19 +145,24 @@ def read_flags(root: Path) -> dict[str, Any]:
     return runpy.run_path(str(root / "cc/flags.bzl"))
 
 
-def _write(output: Path, command: list[Any]) -> None:
+def _write(output: Path, command: list[Any], log: Path | None = None) -> None:
     """Replaces `output` whole or not at all. A process that has loaded the old one keeps it."""
     with tempfile.TemporaryDirectory(dir=output.parent) as folder:
         draft = Path(folder, output.name)
-        subprocess.run([*command, "-o", draft], check=True)
+        run = subprocess.run([*command, "-o", draft], stderr=subprocess.PIPE, text=True)
+        if log and not run.returncode:
+            log.write_text(run.stderr)
+        else:
+            sys.stderr.write(run.stderr)
+        run.check_returncode()
         draft.replace(output)
 
 
-def source_texts(root: Path, source: Path, seen: set[str]) -> list[str]:
+def _source_texts(root: Path, source: Path, seen: set[str]) -> list[str]:
     """The source, and each of our headers that it reaches."""
     texts = [source.read_text(encoding="utf-8")]
     for header in re.findall(r'#include "(cc/[^"]+)"', texts[0]):
         if header not in seen:
             seen.add(header)
-            texts += source_texts(root, root / header, seen)
+            texts += _source_texts(root, root / header, seen)
     return texts

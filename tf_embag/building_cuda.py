@@ -5,15 +5,12 @@ Like building.py, this file is run by its path, and so uses the standard library
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 import runpy
 import shlex
 import shutil
 import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -27,9 +24,16 @@ _HOST_FLAGS = "-Xcompiler=-fPIC,-fvisibility=hidden"
 
 def compile_cuda(root: Path, objects: Path, tensorflow: Any) -> tuple[list[Path], list[str]]:
     """Gives the op library's extra objects, and the link flags that go before TensorFlow's."""
-    kernels = compile_kernels(root, objects)
+    kernels = [kernel_unit(source) for source in sorted(root.glob("cc/cuda/*.cu"))]
     ops = [op_unit(root, source, tensorflow) for source in sorted(root.glob("cc/ops/gpu/*.cc"))]
-    return [*kernels, *building.compile_units(root, ops, objects)], link_flags()
+    return building.compile_units(root, [*kernels, *ops], objects), link_flags()
+
+
+def kernel_unit(source: Path) -> Any:
+    """A `.log` beside its object gets ptxas's report of registers and spills."""
+    host = ["-ccbin", [word for word in building.find_compiler() if word[0] != "-"][-1]]
+    flags = [*host, *_FLAGS, _HOST_FLAGS, *architecture_flags()]
+    return building.Unit(source, flags, nvcc=find_nvcc())
 
 
 def op_unit(root: Path, source: Path, tensorflow: Any) -> Any:
@@ -57,33 +61,6 @@ def architecture_flags() -> list[str]:
     numbers = sorted({int(number) for number in asked.split(",")})
     targets = [(n, "sm") for n in numbers] + [(numbers[-1], "compute")]
     return [f"-gencode=arch=compute_{n},code={kind}_{n}" for n, kind in targets]
-
-
-def compile_kernels(root: Path, objects: Path, sources: list[Path] | None = None) -> list[Path]:
-    """Gives each source's object. A `.log` beside it has ptxas's report of registers and spills."""
-    nvcc = find_nvcc()
-    host = ["-ccbin", [word for word in building.find_compiler() if word[0] != "-"][-1]]
-    command = [nvcc, *host, *_FLAGS, _HOST_FLAGS, *architecture_flags()]
-    release = subprocess.check_output([nvcc, "--version"])
-    objects.mkdir(parents=True, exist_ok=True)
-
-    def compile_source(source: Path) -> Path:
-        inputs = [release, *command, *building.source_texts(root, source, set())]
-        digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
-        output = objects / f"{source.stem}-{digest}.cu.o"
-        if not output.exists():
-            draft = output.with_suffix(f".{os.getpid()}.o")
-            arguments = [*command, f"-I{root}", "-c", str(source), "-o", str(draft)]
-            run = subprocess.run(arguments, stderr=subprocess.PIPE, text=True)
-            if run.returncode:
-                sys.stderr.write(run.stderr)
-            run.check_returncode()
-            output.with_suffix(".log").write_text(run.stderr)
-            draft.replace(output)
-        return output
-
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, building.MOST_JOBS)) as pool:
-        return list(pool.map(compile_source, sources or sorted(root.glob("cc/cuda/*.cu"))))
 
 
 def link_flags() -> list[str]:

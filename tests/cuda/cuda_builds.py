@@ -17,9 +17,12 @@ building = cuda.building
 OBJECTS = building.object_folder(ROOT / "build/objects")
 
 
+def kernel_objects(*more_sources):
+    return _compile([cuda.kernel_unit(source) for source in [*_kernel_sources(), *more_sources]])
+
+
 def kernels_for_gpu(library):
-    objects = cuda.compile_kernels(ROOT, OBJECTS, [*_kernel_sources(), C_API])
-    return _link(library, [*objects, *_compile(_checks()), *cuda.link_flags()])
+    return _link(library, [*kernel_objects(C_API), *_compile(_checks()), *cuda.link_flags()])
 
 
 def emulated_kernels(library):

@@ -37,8 +37,7 @@ def check_registered(device, priority):
 
 def check_no_spills():
     """An array in local memory is as slow as a spill, so a stack frame fails too."""
-    objects = cuda_builds.cuda.compile_kernels(cuda_builds.ROOT, cuda_builds.OBJECTS)
-    log = "".join(path.with_suffix(".log").read_text() for path in objects)
+    log = "".join(path.with_suffix(".log").read_text() for path in cuda_builds.kernel_objects())
     seen = set()
     for report in REPORT.finditer(log):
         for name in (name for name in HOT_KERNELS if name in report["symbol"]):
