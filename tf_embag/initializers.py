@@ -5,26 +5,20 @@ import dataclasses
 import math
 import numbers
 import random
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras import initializers as _keras
 
+from tf_embag.drawing import Drawer, is_built_in
+from tf_embag.options import check_count
+
 __all__ = ["TensorBuilder"]
 
 FORMAT_VERSION = 1
 _KINDS = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.complex64, tf.complex128)
-CONSTANT = (_keras.Zeros, _keras.Ones, _keras.Constant)
-INDEPENDENT = (
-    _keras.RandomNormal,
-    _keras.TruncatedNormal,
-    _keras.RandomUniform,
-    _keras.VarianceScaling,
-)
-# Under this many elements, an eager copy costs less than tracing a graph, about 20 ms.
-_LARGE = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,16 +32,6 @@ class _Options:
     requires_grad: bool = True
     kind: str = "float32"
     device: str = "/device:CPU:0"
-
-
-class _SeedTensor(keras.random.SeedGenerator):
-    """Hands a tensor to Keras, which takes only an integer or a generator for a seed."""
-
-    def __init__(self, seed: tf.Tensor) -> None:
-        self._tensor = seed  # The base class would make a variable.
-
-    def next(self, ordered: bool = True) -> tf.Tensor:
-        return self._tensor
 
 
 @keras.saving.register_keras_serializable(package="tf_embag")
@@ -106,15 +90,12 @@ class TensorBuilder(_keras.Initializer):
         """Makes every draw the same. Without any seed, every draw is new."""
         if seed is None:
             return self._with(seed=None)
-        if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
-            raise TypeError(f"`seed` must be an integer. Received: {seed!r}")
-        if not 0 <= int(seed) < 2**63:
-            raise ValueError(f"`seed` must be from 0 to 2**63 - 1. Received: {seed}")
-        if not hasattr(self._initializer, "seed") and not _is_built_in(self._initializer):
+        seed = check_count("`seed`", seed, 0, 2**63 - 1)
+        if not hasattr(self._initializer, "seed") and not is_built_in(self._initializer):
             raise ValueError(
                 f"{self._initializer!r} has no `seed` attribute to set: seed it yourself."
             )
-        return self._with(seed=int(seed))
+        return self._with(seed=seed)
 
     def requires_grad(self, requires_grad: bool = True) -> "TensorBuilder":
         """Sets whether `build` makes a trainable variable, as it does by default."""
@@ -165,12 +146,9 @@ class TensorBuilder(_keras.Initializer):
                 "(Shards may have fewer rows, unless the initializer is orthogonal or identity.)"
             )
         kind = _checked_kind(self._options.kind if dtype is None else dtype)
-        initializer = self._seeded_initializer()
-        if not isinstance(initializer, INDEPENDENT):
-            return self._draw_other(initializer, wanted, kind)
-        if math.prod(wanted) < _LARGE or not _is_built_in(initializer):
-            return self._draw_independent(initializer, wanted, kind)
-        return self._draw_in_place(copy.copy(initializer), wanted, kind)
+        options = self._options
+        drawer = Drawer(self._shape, options.gain, options.fan_in, options.fan_out)
+        return drawer.draw(self._seeded_initializer(), wanted, kind)
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -235,99 +213,11 @@ class TensorBuilder(_keras.Initializer):
         initializer.seed = seed
         return initializer
 
-    def _draw_other(self, initializer: Any, shape: tuple[int, ...], kind: tf.DType) -> tf.Tensor:
-        if type(initializer) is _keras.Constant:
-            # Keras multiplies a whole tensor of ones by the value.
-            return tf.broadcast_to(initializer((), dtype=kind.name), shape)
-        if kind.is_complex and isinstance(initializer, _keras.Orthogonal):
-            values = _unitary(initializer, shape, kind)
-        elif kind.size == 2 and isinstance(initializer, _keras.Orthogonal):
-            values = tf.cast(initializer(shape, dtype="float32"), kind)  # QR has no half kernel.
-        else:
-            values = tf.convert_to_tensor(initializer(shape, dtype=kind.name), kind)
-        if self._options.gain == 1 or isinstance(initializer, CONSTANT):
-            return values
-        return values * self._options.gain
-
-    def _draw_in_place(self, initializer: Any, shape: tuple[int, ...], kind: tf.DType) -> tf.Tensor:
-        """Draws in a graph, where scaling and shifting reuse a buffer that eager ops would copy."""
-
-        # The seed is an argument, or the graph would be folded into a constant: a second copy.
-        @tf.function(autograph=False)
-        def draw(seed: tf.Tensor) -> tf.Tensor:
-            initializer.seed = _SeedTensor(seed)
-            return self._draw_independent(initializer, shape, kind)
-
-        seed = initializer.seed
-        is_generator = isinstance(seed, keras.random.SeedGenerator)
-        seed = seed.next() if is_generator else tf.constant([seed, 0], tf.int64)
-        # A concrete function, as a new `tf.function` for each table would warn of retracing.
-        return draw.get_concrete_function(seed)(seed)
-
-    def _draw_independent(
-        self, initializer: Any, shape: tuple[int, ...], kind: tf.DType
-    ) -> tf.Tensor:
-        # A complex value is two real ones side by side, each with half of the variance.
-        drawn = (*shape[:-1], 2 * math.prod(shape[-1:])) if kind.is_complex else shape
-        factor = self._options.gain * (math.sqrt(0.5) if kind.is_complex else 1.0)
-        if isinstance(initializer, _keras.VarianceScaling):
-            fan = _fan(initializer, self._shape, self._options.fan_in, self._options.fan_out)
-            initializer = copy.copy(initializer)
-            initializer.scale *= _fan(initializer, drawn) / fan
-        values = initializer(drawn, dtype=kind.real_dtype.name)
-        if factor == 1 and not kind.is_complex:
-            return values
-        mean = _mean(initializer)
-        values = (values - mean) * factor
-        if kind.is_complex:
-            return tf.bitcast(tf.reshape(values, (*shape, 2)) + [mean, 0.0], kind)  # noqa: RUF005
-        return values + mean
-
-
-def _fan(
-    initializer: _keras.VarianceScaling,
-    shape: tuple[int, ...],
-    fan_in: float | None = None,
-    fan_out: float | None = None,
-) -> float:
-    """Returns what Keras divides the initializer's scale by, with any overrides applied."""
-    axes = getattr(initializer, "input_axes", None), getattr(initializer, "output_axes", None)
-    if axes[0] is not None and axes[1] is not None:
-        inputs, outputs = (math.prod(shape[axis] for axis in group or ()) for group in axes)
-    elif len(shape) < 2:
-        inputs = outputs = math.prod(shape)
-    else:
-        inputs, outputs = (math.prod(shape[:-2]) * size for size in shape[-2:])
-    fan_in, fan_out = fan_in or inputs, fan_out or outputs
-    fans = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}
-    return max(1.0, fans[initializer.mode])
-
-
-def _mean(initializer: Any) -> float:
-    if isinstance(initializer, _keras.RandomUniform):
-        return (initializer.minval + initializer.maxval) / 2
-    return getattr(initializer, "mean", 0.0)
-
-
-def _unitary(initializer: _keras.Orthogonal, shape: tuple[int, ...], kind: tf.DType) -> tf.Tensor:
-    if len(shape) < 2:
-        raise ValueError(f"An orthogonal tensor needs two axes or more. Received: shape {shape}")
-    rows, columns = math.prod(shape[:-1]), shape[-1]
-    tall = max(rows, columns), min(rows, columns), 2
-    normal = keras.random.normal(tall, dtype=kind.real_dtype.name, seed=initializer.seed)
-    q, r = tf.linalg.qr(tf.bitcast(normal, kind))
-    q *= tf.sign(tf.linalg.diag_part(r))  # Undoes QR's choice of phases, which is not uniform.
-    return initializer.gain * tf.reshape(q if rows >= columns else tf.transpose(q), shape)
-
-
-def _is_built_in(initializer: Callable[..., Any]) -> bool:
-    return type(initializer).__module__.startswith("keras.")
-
 
 def _has_config(initializer: Any) -> bool:
     """Whether a config describes the initializer; the base class's empty one may not."""
     method = getattr(type(initializer), "get_config", _keras.Initializer.get_config)
-    return _is_built_in(initializer) or method is not _keras.Initializer.get_config
+    return is_built_in(initializer) or method is not _keras.Initializer.get_config
 
 
 def _describe(initializer: Any) -> str:

@@ -66,6 +66,13 @@ def check_integer(name: str, value: Any) -> int:
     return int(value)
 
 
+def check_count(name: str, value: Any, minimum: int = 1, maximum: int = 2**31 - 1) -> int:
+    count = check_integer(name, value)
+    if not minimum <= count <= maximum:
+        raise ValueError(f"{name} must be from {minimum} to {maximum}; got {count}.")
+    return count
+
+
 def check_mode(mode: Any) -> str:
     """A `mode_override`, given as text or as a constant string tensor, under its one name."""
     if tf.is_tensor(mode):

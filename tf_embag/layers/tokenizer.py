@@ -10,8 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_embag.limits import NO_ID
+from tf_embag.options import check_count
 from tf_embag.text import counting, ngrams, ragged, splitter_saving, splitters
-from tf_embag.text.arguments import as_strings, flat_strings, whole_number
+from tf_embag.text.arguments import as_strings, flat_strings
 from tf_embag.text.vocabulary import UNKNOWN, Vocabulary, fingerprints
 
 # Covers the config's keys, the order of the ids and both hashes.
@@ -75,11 +76,11 @@ class Tokenizer(keras.layers.Layer):
         if role not in _ROLES:
             raise ValueError(f"`role` must be one of {_ROLES}. Received: {role!r}")
         if output_length is not None:
-            output_length = whole_number("output_length", output_length, 1)
-        self._word_ngrams = whole_number("word_ngrams", word_ngrams, 1, _LONGEST_NGRAM)
+            output_length = check_count("output_length", output_length)
+        self._word_ngrams = check_count("word_ngrams", word_ngrams, 1, _LONGEST_NGRAM)
         self._char_ngrams = None if char_ngrams is None else _checked_lengths(char_ngrams)
-        self._char_buckets = whole_number("char_buckets", char_buckets, 1)
-        self._oov_buckets = whole_number("oov_buckets", oov_buckets, 0)
+        self._char_buckets = check_count("char_buckets", char_buckets)
+        self._oov_buckets = check_count("oov_buckets", oov_buckets, 0)
         self._role = role
         self._output_length = output_length
         self._use_splitter(tokenizer)
@@ -101,8 +102,8 @@ class Tokenizer(keras.layers.Layer):
             verbose: whether to show a progress bar.
         """
         if max_tokens is not None:
-            max_tokens = whole_number("max_tokens", max_tokens, 1)
-        min_count = whole_number("min_count", min_count, 1)
+            max_tokens = check_count("max_tokens", max_tokens)
+        min_count = check_count("min_count", min_count)
 
         def tokenize(texts: tf.Tensor) -> tf.RaggedTensor:
             words = splitters.split(self._splitter, texts)
@@ -315,8 +316,8 @@ def _checked_lengths(lengths: Any) -> tuple[int, int]:
         raise TypeError(
             f"`char_ngrams` must be (shortest, longest), such as (3, 5). Received: {lengths!r}"
         )
-    shortest = whole_number("char_ngrams[0]", lengths[0], 1, _LONGEST_NGRAM)
-    return shortest, whole_number("char_ngrams[1]", lengths[1], shortest, _LONGEST_NGRAM)
+    shortest = check_count("char_ngrams[0]", lengths[0], 1, _LONGEST_NGRAM)
+    return shortest, check_count("char_ngrams[1]", lengths[1], shortest, _LONGEST_NGRAM)
 
 
 def _check_rank(shape: tf.TensorShape) -> None:

@@ -12,7 +12,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_embag.initializers import CONSTANT, INDEPENDENT, TensorBuilder
+from tf_embag.drawing import CONSTANT, INDEPENDENT
+from tf_embag.initializers import TensorBuilder
 
 MAX_WHOLE_BYTES = 2**28  # of a sharded table whose initializer cannot draw a part of it
 

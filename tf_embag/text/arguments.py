@@ -1,19 +1,9 @@
-"""Checks of the arguments that the text functions share."""
+"""Turns the texts that users pass into string tensors."""
 
-import numbers
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-
-
-def whole_number(name: str, value: Any, minimum: int, maximum: int = 2**31 - 1) -> int:
-    """Returns `value` as an `int`, or raises an error that names the argument."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"`{name}` must be an integer. Received: {value!r}")
-    if not minimum <= int(value) <= maximum:
-        raise ValueError(f"`{name}` must be from {minimum} to {maximum}. Received: {value}")
-    return int(value)
 
 
 def as_strings(texts: Any) -> tf.Tensor | tf.RaggedTensor:

@@ -12,7 +12,7 @@ from typing import Literal
 import keras
 import numpy as np
 
-from tf_embag.text.arguments import whole_number
+from tf_embag.options import check_count
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _LINES_PER_UPDATE = 1000
@@ -52,7 +52,7 @@ def load_vectors(
     ```
     """
     if max_tokens is not None:
-        max_tokens = whole_number("max_tokens", max_tokens, 1)
+        max_tokens = check_count("max_tokens", max_tokens)
     if duplicates not in ("error", "first"):
         raise ValueError(f'`duplicates` must be "error" or "first". Received: {duplicates!r}')
 

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_embag.options import check_integer
+from tf_embag.options import check_count
 from tf_embag.table import Table
 from tf_embag.tpu import translation
 from tf_embag.tpu.tables import EngineTables, Plan
@@ -50,7 +50,7 @@ class TPUEngine:
         max_unique_ids: int | Mapping[str, int] | None = None,
     ) -> None:
         self.optimizer = _checked("optimizer", optimizer, _optimizer)
-        self.batch_size = _checked("batch_size", batch_size, _count)
+        self.batch_size = _checked("batch_size", batch_size, check_count)
         self.max_ids = _checked("max_ids", max_ids, _optional_count)
         self.max_unique_ids = _checked("max_unique_ids", max_unique_ids, _optional_count)
 
@@ -123,12 +123,5 @@ def _optimizer(label: str, value: Any) -> keras.optimizers.Optimizer:
     return value
 
 
-def _count(label: str, value: Any) -> int:
-    count = check_integer(label, value)
-    if not 0 < count < 2**31:
-        raise ValueError(f"{label} must be from 1 to {2**31 - 1}; got {count}.")
-    return count
-
-
 def _optional_count(label: str, value: Any) -> int | None:
-    return None if value is None else _count(label, value)
+    return None if value is None else check_count(label, value)
