@@ -288,3 +288,22 @@ def test_a_functional_model_fits_a_collection(backend, policy):
     # The predictions were [7, 10] and [6, 8], and each is its own step.
     assert_equal(E[:3] - layer.embeddings["films"][:3], [[7, 10], [14, 20], [6, 8]])
     assert_equal(E[:2] - layer.embeddings["tags"][:2], [[6, 8], [0, 0]])
+
+
+def named_tables(names, frozen=""):
+    layer = EmbeddingBagCollection({n: Table(n, 5, 2, trainable=n not in frozen) for n in names})
+    layer.build()
+    return layer
+
+
+@pytest.mark.parametrize(("names", "frozen"), [("ab", "a"), ("ba", "")])
+def test_a_checkpoint_restores_each_table_by_name(tmp_path, names, frozen):
+    saved, restored = named_tables("ab"), named_tables(names, frozen)
+    path = tf_embag.checkpoint(saved).save(tmp_path / "step")
+    tf_embag.checkpoint(restored).restore(path).assert_consumed()
+    np.testing.assert_equal(restored.get_tables(), saved.get_tables())
+
+
+@pytest.mark.parametrize("ids", [tf.constant([1]), keras.KerasTensor([None], "int32")])
+def test_outputs_come_in_the_declared_order(ids):
+    assert list(named_tables("ba")({"a": ids, "b": ids})) == ["b", "a"]

@@ -253,3 +253,22 @@ def test_unpooled_ragged_rows_feed_the_next_layer(backend):
         [keras_input(ids), bag_layer(combiner=None, mask_zero=True), keras.layers.Identity()]
     )
     assert_equal(rows_of(model(ids)), [E[1], ZERO, E[2]])
+
+
+def test_unpooled_offsets_feed_a_layer_that_takes_masks():
+    layer = EmbeddingBag.from_pretrained(np.arange(4.0)[:, None], combiner=None)
+    rows = layer(tf.constant([1, 2, 3]), offsets=tf.constant([0, 2]))
+    assert keras.layers.GlobalAveragePooling1D()(rows).numpy().tolist() == [[1.5], [3]]
+
+
+def test_habits_from_other_layers_get_the_fix():
+    with pytest.raises(TypeError, match="offsets="):
+        EmbeddingBag(5, 2)([tf.constant([1, 2]), tf.constant([0])])
+    with pytest.raises(TypeError, match="from_pretrained"):
+        EmbeddingBag(5, 2, weights=[np.ones([5, 2])])
+
+
+def test_a_builder_must_have_the_shape_of_its_table():
+    builder = TensorBuilder("he_normal", (1000, 4))
+    with pytest.raises(ValueError, match=r"\(10, 4\).*\(1000, 4\)"):
+        EmbeddingBag(10, 4, embeddings_initializer=builder)

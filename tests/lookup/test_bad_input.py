@@ -216,3 +216,14 @@ def test_offsets_need_flat_ids_and_are_flat_themselves(ids, offsets):
 def test_fractional_offsets_are_refused():
     with pytest.raises((*BAD_ARGUMENT, BAD_DATA), match="offset"):
         embedding_bag(E, [0, 1], offsets=[0.0, 0.5])
+
+
+@pytest.mark.parametrize(("ids", "weights"), [([3, 4], [1.0]), ([3], [1.0, 2.0])])
+def test_sparse_values_without_an_index_are_refused(ids, weights):
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.int64), tf.TensorSpec([None])])
+    def pool(*values):
+        sparse = [tf.SparseTensor([[0, 0]], part, [2, 1]) for part in values]
+        return embedding_bag(tf.ones([6, 2]), *sparse)
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="one for each"):
+        pool(ids, weights)

@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from batches import (
@@ -283,3 +284,16 @@ def test_a_multi_hot_matrix_becomes_its_product_with_the_table(form, shape):
 def test_the_zeros_of_a_multi_hot_matrix_are_not_in_the_bag(dtype):
     ids, weights = tf_embag.from_multi_hot(np.array([[0, 1, 0, 1, 0, 0]], dtype))
     assert_equal(embedding_bag(-E, ids, weights, combiner="max"), [-E[1]])
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        [np.array([1, 2]), np.array([3])],
+        [tf.constant([1, 2]), tf.constant([3])],
+        pd.Series([[1, 2], [3]]),
+    ],
+)
+def test_a_list_of_unequal_bags_is_ragged(ids):
+    pooled = embedding_bag(np.arange(4.0)[:, None], ids, combiner="sum")
+    assert pooled.numpy().tolist() == [[3], [3]]

@@ -110,3 +110,10 @@ def test_a_half_table_trains_with_dense_accumulated_and_clipped_gradients(argume
     table = after_steps(optimizers.Adagrad(0.25, 3.0, 0.0, **arguments), 2, **options)
     second_step = 0 if "gradient_accumulation_steps" in arguments else 0.25 / 5**0.5
     assert_close(table[:, 0], [0.875 - second_step] * 2 + [1], "float16")
+
+
+def test_a_half_precision_dense_layer_gets_plain_adagrad_from_the_rowwise_optimizer():
+    kernel = tf.Variable(tf.zeros([1, 2], tf.bfloat16))
+    optimizer = optimizers.RowwiseAdagrad(1.0, initial_accumulator_value=0.0, epsilon=0.0)
+    optimizer.apply([tf.constant([[1, 64]], tf.bfloat16)], [kernel])
+    assert kernel.numpy().tolist() == [[-1, -1]]

@@ -144,3 +144,12 @@ def test_dynamic_loss_scaling_skips_a_step_that_overflows():
     model.train_on_batch(np.array([[1]]), np.ones([1, 2]))
     step = 0.125 / np.sqrt(1 + sum(RULES["adagrad"][1].values()))
     assert_close(E - table, np.outer([0, step, 0, 0, 0, 0], [1, 1]))
+
+
+def test_weight_decay_may_be_a_variable():
+    table, gradient = (
+        tf.Variable([[2.0], [2.0]]),
+        tf.IndexedSlices(tf.ones([1, 1]), tf.constant([0])),
+    )
+    optimizers.SGD(1.0, weight_decay=tf.Variable(0.25)).apply([gradient], [table])
+    assert table.numpy().tolist() == [[0.5], [2.0]]

@@ -117,3 +117,22 @@ def test_training_resumes_to_the_same_bits_from_a_keras_file_and_a_checkpoint(
         state = [m.weights + m.optimizer.variables for m in (resumed, model)]
         for actual, expected in zip(*state, strict=True):
             assert_same_bits(actual.numpy(), expected.numpy())
+
+
+@pytest.mark.filterwarnings("ignore:Skipping variable loading")
+def test_a_model_that_was_quantized_after_a_named_split_loads(tmp_path):
+    bag, ids = EmbeddingBag(5, 2, name="words"), np.array([[1, 2]])
+    model = keras.Sequential([keras.Input([2], dtype="int64"), bag, keras.layers.Dense(1)])
+    model.compile(Split({"words": "adagrad"}, "sgd"), "mse")
+    assert type(model.optimizer.optimizers[0]) is Adagrad
+    model.optimizer.build(model.trainable_variables)
+    bag.quantize("int8")
+    model.save(tmp_path / "model.keras")
+    np.testing.assert_array_equal(
+        keras.saving.load_model(tmp_path / "model.keras")(ids), model(ids)
+    )
+
+
+def test_a_split_that_finds_no_table_warns():
+    with pytest.warns(UserWarning, match="no trainable table"):
+        Split("adagrad", "sgd").build([keras.Variable(np.ones([2, 2]))])

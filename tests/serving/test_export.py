@@ -288,3 +288,21 @@ def test_an_earlier_native_trace_cannot_slip_into_a_portable_export(tmp_path):
     model = keras.Sequential([ids_input("ids", ()), keras.layers.Lambda(traced, output_shape=(2,))])
     with pytest.raises(ValueError, match="not portable"):
         tf_embag.export(model, tmp_path, portable=True)
+
+
+def difference(first, second):
+    inputs = [keras.Input([1], dtype="int64", name=name) for name in (first, second)]
+    bag = EmbeddingBag(6, 2)
+    return keras.Model(inputs, bag(inputs[0]) - bag(inputs[1]))
+
+
+def test_named_specs_in_another_order_are_refused(tmp_path):
+    specs = [tf.TensorSpec([None, 1], tf.int64, name) for name in "ba"]
+    with pytest.raises(ValueError, match=r"order \['a', 'b'\]"):
+        tf_embag.export(difference("a", "b"), tmp_path / "model", input_signature=specs)
+
+
+@pytest.mark.parametrize("names", [("user id", "b"), ("Item", "item")])
+def test_names_that_a_saved_model_cannot_hold_are_refused(tmp_path, names):
+    with pytest.raises(ValueError, match="rename"):
+        tf_embag.export(difference(*names), tmp_path / "model")

@@ -1,5 +1,6 @@
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 
@@ -320,3 +321,8 @@ def test_it_runs_in_replicas_and_in_a_distributed_dataset(mirrored):
     in_dataset = next(iter(mirrored.experimental_distribute_dataset(texts.map(tokenizer))))
     for ids in (in_replicas, in_dataset):
         assert mirrored.gather(ids, axis=0).numpy().tolist() == [[0], [1]]
+
+
+def test_adapt_asks_for_one_column_of_a_frame():
+    with pytest.raises(TypeError, match="one column"):
+        Tokenizer().adapt(pd.DataFrame({"text": ["a b"], "label": ["c"]}))
