@@ -14,7 +14,7 @@ export CXX
 
 BIN := $(VENV)/bin
 LIBRARY := tf_embag/_embag_ops.so
-PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4
+PYTEST := $(BIN)/python -m pytest --numprocesses=auto
 
 .PHONY: demo test test-slow sanitize bench lint compiler
 .NOTPARALLEL:
@@ -24,11 +24,11 @@ demo: $(VENV)/has-examples $(LIBRARY)
 
 test: $(VENV)/has-test $(LIBRARY)
 	$(BIN)/python cc/tests/run.py
-	$(PYTEST) -m "not slow"
+	$(PYTEST) --maxprocesses=4 -m "not slow"
 
-# One at a time: they start clusters, and some need gigabytes.
+# Two files at a time, since some tests start clusters and some need gigabytes.
 test-slow: $(VENV)/has-test $(VENV)/has-notebooks $(LIBRARY)
-	$(BIN)/python -m pytest -m slow --durations=10
+	$(PYTEST) --maxprocesses=2 --dist=loadfile -m slow --durations=10
 
 sanitize: compiler
 	$(PYTHON) cc/tests/run.py --sanitize=address,undefined
