@@ -116,14 +116,17 @@ def _to_bags(name: str, layout: Any, ids: Any, weights: Any, shape: Any, rows: i
             f"must give a size for each of their columns but the last; got {shape}."
         )
     if layout.shape[0] is None:  # may turn out to be empty
-        layout = _or_one_each(layout, ids, shape)
+        layout = _or_one_each(name, layout, ids, shape)
     layout = tf.ensure_shape(layout, [None, len(shape) + 1])
     return from_coordinates(name, layout, ids, shape, weights)
 
 
-def _or_one_each(indices: tf.Tensor, ids: tf.Tensor, shape: list[Any]) -> tf.Tensor:
+def _or_one_each(name: str, indices: tf.Tensor, ids: tf.Tensor, shape: list[Any]) -> tf.Tensor:
     """The sample indices, or if there are none, those that give each id a bag of its own."""
-    bag = tf.range(tf.cast(size(indices) == 0, tf.int64) * size(ids))
+    count = tf.cast(size(indices) == 0, tf.int64) * size(ids)
+    wanted = tf.reduce_prod(tf.cast(shape, tf.int64))
+    passed = _require_bag_count(name, tf.where(count == 0, wanted, count), wanted)
+    bag = checks.after(passed, tf.range(count))
     columns = [tf.zeros_like(bag)]
     for dim in reversed(shape[1:]):
         dim = tf.maximum(tf.cast(dim, tf.int64), 1)
@@ -150,15 +153,19 @@ def _from_splits(name: str, splits: tf.Tensor, ids: tf.Tensor, weights: Any, sha
     bags = Bags(name, ids, splits, weights)
     if wanted is None:
         return bags
-    passed += checks.require(
-        size(splits) - 1 == wanted,
-        f"Feature '{name}' has {{bags}} bags, but batch_shapes[{name}] describes {{wanted}}.",
-        lambda: {"bags": size(splits) - 1, "wanted": wanted},
-    )
+    passed += _require_bag_count(name, size(splits) - 1, wanted)
     return replace(
         bags,
         splits=checks.after(passed, splits),
         shape_bags=lambda rows: tf.reshape(rows, [*shape, rows.shape[1] or tf.shape(rows)[1]]),
+    )
+
+
+def _require_bag_count(name: str, bags: tf.Tensor, wanted: tf.Tensor) -> list[Any]:
+    return checks.require(
+        bags == wanted,
+        f"Feature '{name}' has {{bags}} bags, but batch_shapes[{name}] describes {{wanted}}.",
+        lambda: {"bags": bags, "wanted": wanted},
     )
 
 

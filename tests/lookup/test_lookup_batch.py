@@ -104,6 +104,18 @@ def test_an_empty_layout_means_one_bag_per_id_or_else_empty_bags(ids, expected, 
     assert_equal(run(lookup)(tf.zeros(empty, tf.int64), tf.constant(ids, tf.int64)), expected)
 
 
+@pytest.mark.slow_on_portable
+@pytest.mark.parametrize("run", [eagerly, with_unknown_shapes])
+@pytest.mark.parametrize("empty", [[0], [0, 2]], ids=str)
+def test_an_empty_layout_needs_as_many_ids_as_the_batch_shape_has_bags(empty, run):
+    def lookup(layout, ids):
+        return lookup_batch([E], [layout], [ids], batch_shapes=[[17]])[0]
+
+    with pytest.raises(BAD_DATA, match="batch_shapes") as raised:
+        run(lookup)(tf.zeros(empty, tf.int64), tf.constant([4, 1, 1], tf.int64))
+    assert_names(raised, 17)
+
+
 def test_plain_empty_lists_serve_as_empty_layouts_and_weights():
     assert_equal(lookup_batch([E], [[]], [[4, 1]], [[]])[0], E[[4, 1]])
 
