@@ -20,7 +20,7 @@ struct SumJob {
   const int64_t* rows;
   const A* weights;       // indexed as `rows` is, or null
   const int64_t* splits;  // into `rows`
-  int64_t end;            // of `rows`; those past the last bag are only prefetched
+  int64_t end;            // of `rows`, for prefetching
 };
 
 // Sums a range of columns, as many as the registers hold, into one row of `out` for each bag.
@@ -33,9 +33,14 @@ struct Panel {
 };
 
 // Gradients are summed and then applied in blocks of rows, so that one row's arithmetic overlaps
-// the next one's. A block is small enough that prefetches are still in flight when the next is
-// applied.
+// the next one's. In a longer block, memory would stand idle while the sums are made.
 constexpr int64_t kBlockRows = 16;
+
+// Some consecutive rows among those that a step touches in one table.
+struct Block {
+  int64_t first, count;
+  int64_t task_begin, task_end;  // the rows that the same thread takes, which it may prefetch
+};
 
 // One step of an optimizer on one table.
 template <typename A>
@@ -50,16 +55,14 @@ struct UpdateJob {
   int64_t step;
   int64_t first_row;    // of a shard in its table
   const int64_t* rows;  // all that the step touches
-  int64_t count;
-  int64_t rows_ahead;  // how far to prefetch
+  int64_t rows_ahead;   // how far to prefetch
 };
 
 template <typename A>
 struct Kernels {
-  // Moves `count` of the job's rows, at most kBlockRows, except those whose gradient is all zero.
-  // Clobbers `gradients`, [count, width], and `spare`, [width].
-  using UpdateRows = void (*)(const UpdateJob<A>& job, int64_t first, int64_t count, A* gradients,
-                              A* spare);
+  // Moves the block's rows, except those whose gradient is all zero. Clobbers `gradients`,
+  // [block.count, width], and `spare`, [width].
+  using UpdateRows = void (*)(const UpdateJob<A>& job, Block block, A* gradients, A* spare);
 
   Panel<A> (*panel_at)(Storage storage, bool weighted, int64_t column, int64_t width);
   UpdateRows (*update_rows)(Storage storage, Rule rule);

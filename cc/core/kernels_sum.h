@@ -34,7 +34,7 @@ void SumPanel(const SumJob<A>& job, const Panel<A>& panel, int64_t first_bag, in
   const A* const weights = job.weights;
 
   const auto prefetch = [&](int64_t i) __attribute__((always_inline)) {
-    const uintptr_t id = rows[i < last_id ? i : last_id];  // perhaps not yet checked
+    const uintptr_t id = rows[i < last_id ? i : last_id];
     const uintptr_t row = reinterpret_cast<uintptr_t>(table) + id * row_bytes;
 #pragma GCC unroll 16
     for (int line = 0; line < kLines; ++line) PrefetchLine(row + 64 * line);

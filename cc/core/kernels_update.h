@@ -20,9 +20,7 @@ EMBAG_INLINE bool AllZero(const A* gradient, int64_t width) {
 }
 
 template <typename T, Rule kRule, typename A>
-EMBAG_INLINE void PrefetchRow(const UpdateJob<A>& job, int64_t index) {
-  if (index >= job.count) return;
-  const int64_t row = job.rows[index];
+EMBAG_INLINE void PrefetchRow(const UpdateJob<A>& job, int64_t row) {
   Prefetch(reinterpret_cast<T*>(job.table) + row * job.width, job.width * sizeof(T));
   for (int s = 0; s < kSlotsOf<kRule>; ++s) {
     Prefetch(job.slots[s] + row * job.slot_width, job.slot_width * sizeof(A));
@@ -55,10 +53,14 @@ EMBAG_INLINE void Move(const UpdateJob<A>& job, int64_t row, A* __restrict w, co
 }
 
 template <typename T, Rule kRule, typename A>
-void UpdateRows(const UpdateJob<A>& given, int64_t first, int64_t count, A* __restrict gradients,
+void UpdateRows(const UpdateJob<A>& given, Block block, A* __restrict gradients,
                 A* __restrict spare) {
   const UpdateJob<A> job = given;  // a copy, which no store to a row can change
-  const int64_t width = job.width;
+  const int64_t width = job.width, first = block.first, count = block.count;
+  const auto prefetch = [&](int64_t index) __attribute__((always_inline)) {
+    if (index < block.task_end) PrefetchRow<T, kRule>(job, job.rows[index]);
+  };
+  for (int64_t k = 0; first == block.task_begin && k < job.rows_ahead; ++k) prefetch(first + k);
   if constexpr (!std::is_same_v<T, A>) {
     // Adding 0 turns -0 into 0, as summing the rounded slice would.
     for (int64_t c = 0; job.round_sums && c < count * width; ++c) {
@@ -67,20 +69,20 @@ void UpdateRows(const UpdateJob<A>& given, int64_t first, int64_t count, A* __re
   }
   A mean_squares[kBlockRows] = {}, rates[kBlockRows] = {};
   if constexpr (kRule == Rule::kRowwiseAdagrad) {  // the block's roots and divisions, as vectors
-    A lanes[kBlockRows][kDotLanes<A>] = {};
+    A lanes[kBlockRows][kDotLanes<A>] = {}, rests[kBlockRows] = {}, accumulated[kBlockRows] = {};
     for (int64_t k = 0; k < count; ++k) {
-      PrefetchRow<T, kRule>(job, first + k + job.rows_ahead);
-      mean_squares[k] = DotInLanes(gradients + k * width, gradients + k * width, width, lanes[k]);
-      rates[k] = job.slots[0][job.rows[first + k] * job.slot_width];
+      prefetch(first + k + job.rows_ahead);
+      rests[k] = DotInLanes(gradients + k * width, gradients + k * width, width, lanes[k]);
+      accumulated[k] = job.slots[0][job.rows[first + k] * job.slot_width];
     }
 #pragma GCC unroll 1
     for (int k = 0; k < kBlockRows; ++k) {
-      mean_squares[k] = (SumOfLanes(lanes[k]) + mean_squares[k]) / width;
-      rates[k] = RowwiseRate(job.settings, rates[k] + mean_squares[k]);
+      mean_squares[k] = (SumOfLanes(lanes[k]) + rests[k]) / width;
+      rates[k] = RowwiseRate(job.settings, accumulated[k] + mean_squares[k]);
     }
   }
   for (int64_t k = 0; k < count; ++k) {
-    if (kRule != Rule::kRowwiseAdagrad) PrefetchRow<T, kRule>(job, first + k + job.rows_ahead);
+    if (kRule != Rule::kRowwiseAdagrad) prefetch(first + k + job.rows_ahead);
     const A* const gradient = gradients + k * width;
     if (AllZero(gradient, width)) continue;
     const int64_t row = job.rows[first + k];

@@ -124,7 +124,7 @@ class Pooler {
         kernels_.all_kept(ids + task.begin, task.end - task.begin, table.rows, table.padding)) {
       kept.splits[0] = task.begin, kept.splits[1] = task.end;
       const int64_t* const splits = task.piece < 0 ? feature.splits + task.first_bag : kept.splits;
-      return {data, table.row_bytes(), table.width, ids, feature.weights, splits, feature.ids.size};
+      return {data, table.row_bytes(), table.width, ids, feature.weights, splits, task.end};
     }
     const Ids all = feature.ids;
     const int64_t rows = table.rows, padding = table.padding;
@@ -158,7 +158,7 @@ class Pooler {
     if (winners) std::fill_n(winners, bags * width, -1);
     for (int64_t bag = 0; bag < bags; ++bag) {
       for (int64_t i = job.splits[bag]; i < job.splits[bag + 1]; ++i) {
-        if (i + ahead < job.splits[bags]) reader.Prefetch(job.rows[i + ahead]);
+        if (i + ahead < job.end) reader.Prefetch(job.rows[i + ahead]);
         const A* const row = reader.Read(job.rows[i], buffer);
         const A weight = job.weights ? job.weights[i] : 1;
         if (winners) {

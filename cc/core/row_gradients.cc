@@ -16,8 +16,7 @@ Error RowGradients<A>::Prepare(const std::vector<Upstream<A>>& upstreams) {
     const Groups<A>& groups = groups_[t];
     const int64_t width = batch_.tables[t].width;
     jobs_.push_back({reinterpret_cast<const char*>(joined_[t].values), RowBytes(kStorage, width),
-                     width, groups.bags.get(), groups.weights.get(), groups.splits.get(),
-                     groups.splits[groups.count]});
+                     width, groups.bags.get(), groups.weights.get(), groups.splits.get(), 0});
     summers_.emplace_back(kStorage, groups.weights.get() != nullptr, width);
     plan_.Add(t, groups.splits.get(), groups.count, width);
   }
@@ -101,10 +100,10 @@ void RowGradients<A>::ScaleByFrequency(int table, int64_t index, A* sum) const {
 
 template <typename A>
 void RowGradients<A>::Store(const std::vector<void*>& outputs, Storage storage) const {
-  ForEach([&](int t, int64_t first, int64_t count, const A* sums, A*) {
+  ForEach([&](int t, Block block, const A* sums, A*) {
     const int64_t width = batch_.tables[t].width;
-    char* const output = static_cast<char*>(outputs[t]) + first * RowBytes(storage, width);
-    kernels_.store(storage, output, sums, count * width);
+    char* const output = static_cast<char*>(outputs[t]) + block.first * RowBytes(storage, width);
+    kernels_.store(storage, output, sums, block.count * width);
   });
 }
 
@@ -114,24 +113,24 @@ void RowGradients<A>::ForEach(const Visit& visit) const {
   const PerWorker<A> sums(workers, std::max(plan_.widest, kBlockValues));
   const PerWorker<A> spares(workers, plan_.widest);
   const Buffer<A> partials(plan_.partials);
-  const auto finish = [&](int table, int64_t first, int64_t count, int worker) {
-    for (int64_t k = 0; batch_.tables[table].scale_by_frequency && k < count; ++k) {
-      ScaleByFrequency(table, first + k, sums[worker] + k * jobs_[table].width);
+  const auto finish = [&](int table, Block block, int worker) {
+    for (int64_t k = 0; batch_.tables[table].scale_by_frequency && k < block.count; ++k) {
+      ScaleByFrequency(table, block.first + k, sums[worker] + k * jobs_[table].width);
     }
-    visit(table, first, count, sums[worker], spares[worker]);
+    visit(table, block, sums[worker], spares[worker]);
   };
   threads_.Run(plan_.tasks.size(), workers, [&](int64_t t, int worker) {
     const Task task = plan_.tasks[t];
     const int64_t piece_splits[] = {task.begin, task.end};
     SumJob<A> job = jobs_[task.owner];
     job.splits = task.piece < 0 ? job.splits + task.first_bag : piece_splits;
+    job.end = task.end;
     if (task.piece >= 0) return Sum(task.owner, job, 0, 1, &partials[task.partial]);
-    const int64_t block =
-        std::clamp<int64_t>(kBlockValues / (job.width + !job.width), 1, kBlockRows);
-    for (int64_t first = task.first_bag; first < task.end_bag; first += block) {
-      const int64_t count = std::min(block, task.end_bag - first);
+    const int64_t most = std::clamp<int64_t>(kBlockValues / job.width, 1, kBlockRows);
+    for (int64_t first = task.first_bag; first < task.end_bag; first += most) {
+      const int64_t count = std::min(most, task.end_bag - first);
       Sum(task.owner, job, first - task.first_bag, count, sums[worker]);
-      finish(task.owner, first, count, worker);
+      finish(task.owner, {first, count, task.first_bag, task.end_bag}, worker);
     }
   });
   const int joiners = std::min(workers, threads_.WorkersFor(plan_.partials * sizeof(A)));
@@ -142,7 +141,7 @@ void RowGradients<A>::ForEach(const Visit& visit) const {
     for (int64_t piece = 0; piece < hot.pieces; ++piece) {
       kernels_.add(sums[worker], &partials[hot.partial + piece * width], 1, width);
     }
-    finish(hot.owner, hot.bag, 1, worker);
+    finish(hot.owner, {hot.bag, 1, hot.bag, hot.bag + 1}, worker);
   });
 }
 

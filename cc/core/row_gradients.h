@@ -24,8 +24,8 @@ class RowGradients {
   void Store(const std::vector<void*>& outputs, Storage storage) const;
 
   // Calls `visit` on many threads, for blocks that cover each groups(table).rows. It may overwrite
-  // `sums`, [count, width], and `spare`, [width].
-  using Visit = std::function<void(int table, int64_t first, int64_t count, A* sums, A* spare)>;
+  // `sums`, [block.count, width], and `spare`, [width].
+  using Visit = std::function<void(int table, Block block, A* sums, A* spare)>;
   void ForEach(const Visit& visit) const;
 
  private:

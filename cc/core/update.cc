@@ -26,14 +26,13 @@ Error Update(const Batch<A>& batch, const std::vector<Upstream<A>>& upstreams,
                     step.number,
                     state.first_row,
                     gradients.groups(t).rows.get(),
-                    gradients.groups(t).count,
+
                     RowsAhead(table.row_bytes() + slot_bytes)});
     std::copy_n(state.slots, kMaxSlots, jobs.back().slots);
     kernels.push_back(ActiveKernels<A>().update_rows(table.storage, step.rule));
   }
-  gradients.ForEach([&](int t, int64_t first, int64_t count, A* sums, A* spare) {
-    kernels[t](jobs[t], first, count, sums, spare);
-  });
+  gradients.ForEach(
+      [&](int t, Block block, A* sums, A* spare) { kernels[t](jobs[t], block, sums, spare); });
   return {};
 }
 

@@ -160,6 +160,17 @@ TEST(EachRuleMovesTheTouchedRowsAlone) {
   CHECK(cases >= 7 * kRuleCount);
 }
 
+TEST(WideRowsAreUpdatedInShorterBlocks) {
+  for (const int64_t width : {300, 3000}) {
+    for (const Rule rule : {Rule::kAdagrad, Rule::kRowwiseAdagrad}) {
+      Case<float> test(0);
+      test.AddTable(MakeTable(20, width));
+      test.AddFeature(0, {{0, 1, 2, 3, 5, 8, 13, 13, 17, 19}, {0, 4, 10}});
+      CheckRule(test, rule);
+    }
+  }
+}
+
 TEST(FusingAndThreadsChangeNoBit) {
   int cases = 0;
   ForDrawnCases(42, true, [&](auto& test) {

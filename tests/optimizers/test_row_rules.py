@@ -89,7 +89,7 @@ def test_a_float64_table_trains_in_float64(backend, rule):
 @pytest.mark.parametrize("rule", RULES)
 def test_odd_widths_lose_no_column_in_an_update(rule):
     batches = [random_batch(seed=seed) for seed in range(2)]
-    for width in (1, 7, 8, 33, 129, 600):
+    for width in (1, 7, 8, 33, 129, 600, 3000):
         table = random_table(11, width)
         layer = bag_layer(table)
         train(training_step(layer, row_optimizer(rule)), table, batches)
