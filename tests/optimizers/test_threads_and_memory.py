@@ -1,6 +1,7 @@
 """Lookups beside a training thread, and what a step costs in memory."""
 
 import concurrent.futures
+import multiprocessing
 import pathlib
 import re
 import sys
@@ -105,9 +106,7 @@ def test_one_long_bag_among_many_short_ones_takes_little_memory(backend):
     assert extra_memory(step_on(EmbeddingBag(11, 4, combiner="max"), batch)) < 64 * MEGABYTE
 
 
-@pytest.mark.slow
-@needs_linux
-def test_memory_is_flat_over_ten_thousand_steps(backend):
+def growth_over_ten_thousand_steps(backend):
     layer = EmbeddingBag(5_000, 16)
     step = in_graph(training_step(layer, row_optimizer("adam")))
     batches = [random_batch(rows=5_000, lengths=[n] * 32, seed=n).arguments() for n in range(50)]
@@ -117,8 +116,17 @@ def test_memory_is_flat_over_ten_thousand_steps(backend):
         for number in range(steps):
             step(batches[number % 50], upstream)
 
-    take(500)
-    assert extra_memory(lambda: take(10_000)) < 4 * MEGABYTE
+    with tf_embag.backend(backend):
+        take(500)
+        return extra_memory(lambda: take(10_000))
+
+
+@pytest.mark.slow
+@needs_linux
+def test_memory_is_flat_over_ten_thousand_steps(backend):
+    # In a new process: in this one, malloc wanders over the pages that earlier tests freed.
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(growth_over_ten_thousand_steps, backend).result() < 4 * MEGABYTE
 
 
 @pytest.mark.slow
