@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import ml_dtypes
@@ -17,6 +18,8 @@ def as_tensor(value: Any, empty_type: tf.DType) -> Any:
     """A dense, ragged or sparse tensor. Python's integers become int64, so that none wraps."""
     if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
         return value
+    if isinstance(value, Mapping):
+        raise TypeError(f"Pass one feature at a time; got a dict of {list(value)}.")
     if getattr(value, "dtype", None) is np.dtype(object):  # such as a pandas column of lists
         value = list(value)
     if isinstance(value, list | tuple):

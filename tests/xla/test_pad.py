@@ -77,6 +77,12 @@ def test_a_batch_that_overflows_is_an_error_with_both_sizes(form):
         with_unknown_shapes(lambda ids: pad(ids, size=1_233))(ids)
 
 
+@pytest.mark.parametrize("call", [lambda ids: pad(ids, size=3), lambda ids: embedding_bag(E, ids)])
+def test_a_dict_of_features_is_refused_with_the_fix(call):
+    with pytest.raises(TypeError, match="one feature"):
+        call({"history": ragged([[1]])})
+
+
 def test_pad_does_not_hide_weights_in_another_layout():
     with pytest.raises(BAD_SHAPE, match="weights"):
         embedding_bag(E, *pad(ragged([[1], [2, 3]]), ragged([[1], [1]], "float32"), size=5))

@@ -66,8 +66,9 @@ class Split(keras.optimizers.MultiOptimizer):
             )
         if _EVERY_TABLE in set(self._by_table) and not names and not self._loaded:
             warnings.warn(
-                "Split found no trainable table, so `rest` trains everything. For a table that is "
-                "not a tf_embag layer's, call tf_embag.optimizers.mark_table.",
+                "Split found no trainable table, so `rest` trains everything. If the tables are "
+                "frozen or quantized, use a plain optimizer. For a table that is not a tf_embag "
+                "layer's, call tf_embag.optimizers.mark_table.",
                 stacklevel=2,
             )
         super().build(var_list)
