@@ -38,22 +38,22 @@ def step_ms(ours: bool, steps: int) -> float:
         pooled = {
             n: keras.ops.sum(keras.layers.Embedding(rows[n], w.dim)(ids[n]), 1) for n in names
         }
-    dense = keras.Input((DENSE_FEATURES,), name="dense")
+    dense = keras.Input((DENSE_FEATURES,), name="numbers")
     bottom = keras.layers.Dense(w.dim, activation="relu")(dense)
     top = keras.layers.Dense(64, activation="relu")(
         keras.layers.concatenate([bottom, *pooled.values()])
     )
-    model = keras.Model({**ids, "dense": dense}, keras.layers.Dense(1, activation="sigmoid")(top))
+    model = keras.Model({**ids, "numbers": dense}, keras.layers.Dense(1, activation="sigmoid")(top))
     optimizers = tf_embag.optimizers if ours else keras.optimizers
     model.compile(optimizers.Adagrad(0.01), "binary_crossentropy")
 
     rng, batches = np.random.default_rng(0), w.batches(steps)
     x = {n: np.stack([b[i][0].reshape(w.batch, -1) for b in batches]) for i, n in enumerate(names)}
-    x["dense"] = rng.random((steps, w.batch, DENSE_FEATURES), np.float32)
+    x["numbers"] = rng.random((steps, w.batch, DENSE_FEATURES), np.float32)
     y = rng.integers(0, 2, (steps, w.batch)).astype(np.float32)
     ends: list[float] = []
     clock = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: ends.append(time.perf_counter())
+        on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter())
     )
     model.fit(
         tf.data.Dataset.from_tensor_slices((x, y)), shuffle=False, verbose=0, callbacks=[clock]
