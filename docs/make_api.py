@@ -38,7 +38,7 @@ def _entries(prefix: str, module: Any) -> Iterator[str]:
 def _methods(cls: type) -> Iterator[tuple[str, Any]]:
     """The documented members that the class has from this package, and not from Keras."""
     own = [base for base in cls.__mro__ if base.__module__.startswith("tf_embag.")]
-    own = [base for base in own if base is cls or not base.__module__.endswith("_internals")]
+    own = [base for base in own if base is cls or "._internals." not in base.__module__]
     for name in sorted({name for base in own for name in vars(base) if not HOOKS.match(name)}):
         member = getattr(cls, name)
         if (inspect.isroutine(member) or isinstance(member, property)) and member.__doc__:

@@ -5,7 +5,7 @@ import types
 import numpy as np
 import tensorflow as tf
 
-from tf_embag._internals import ShardedVariable
+from tf_embag._internals.tf_variables import ShardedVariable
 
 
 def sharded(table, shards=3):

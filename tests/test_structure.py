@@ -19,14 +19,18 @@ ORDER = [
     "data",
     "backends",
     "distribute",
+    "keys",
     "tables",
     "lookup",
     "optimizers",
     "tpu",
     "layers",
     "retraining",
-    "saving",
+    "checkpoints",
+    "exporting",
+    "training",
     "callbacks",
+    "compat",
 ]
 
 
@@ -52,10 +56,10 @@ def test_imports_run_one_way_between_folders():
     assert against == []
 
 
-def test_private_modules_of_tensorflow_and_keras_are_imported_in_one_file():
+def test_private_modules_of_tensorflow_and_keras_are_imported_in_one_folder():
     private = re.compile(r"keras\.src|tensorflow\.(python|core|lite\.python)")
-    users = {path.name for path in PACKAGE.rglob("*.py") if any(map(private.match, imports(path)))}
-    assert users == {"_internals.py"}
+    users = [path for path in PACKAGE.rglob("*.py") if any(map(private.match, imports(path)))]
+    assert {path.parent.name for path in users} == {"_internals"}
 
 
 @pytest.mark.parametrize("cls", [tf_embag.Table, tf_embag.layers.EmbeddingBag])

@@ -4,7 +4,6 @@ from tf_embag import _environment  # noqa: F401  (first: it checks TensorFlow an
 
 # isort: split
 from tf_embag import (
-    _old_modules,  # noqa: F401
     callbacks,
     initializers,
     layers,
@@ -13,20 +12,21 @@ from tf_embag import (
     text,
 )
 from tf_embag.backends.choice import backend, runtime
+from tf_embag.checkpoints import checkpoint
+from tf_embag.compat import pickles  # noqa: F401
 from tf_embag.data.dataset import dataset
+from tf_embag.exporting.export import export
 from tf_embag.ids.conversion import encode_keys
 from tf_embag.ids.limits import NO_ID
 from tf_embag.ids.multi_hot import from_multi_hot
 from tf_embag.ids.padding import pad
+from tf_embag.keys.settings import Keys
 from tf_embag.lookup.many_tables import lookup_batch
 from tf_embag.lookup.one_table import embedding_bag, take_grad
 from tf_embag.retraining.applying import apply_changes
 from tf_embag.retraining.change_log import ChangeLog
 from tf_embag.retraining.warm_starting import WarmStartReport, warm_start
-from tf_embag.saving.checkpoints import checkpoint
-from tf_embag.saving.exporting import export
 from tf_embag.tables.feature import Feature
-from tf_embag.tables.keys import Keys
 from tf_embag.tables.table import Table
 from tf_embag.tpu import TPUEngine
 

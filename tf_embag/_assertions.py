@@ -7,7 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    tf_functions,
+)
 
 
 def require(ok: tf.Tensor, message: str, details: Callable[[], dict[str, Any]] = dict) -> list[Any]:
@@ -15,7 +17,7 @@ def require(ok: tf.Tensor, message: str, details: Callable[[], dict[str, Any]] =
 
     Returns the ops that later work must wait for, to be given to `after`.
     """
-    if _internals.tracing_for_xla() or (tf.executing_eagerly() and ok):
+    if tf_functions.tracing_for_xla() or (tf.executing_eagerly() and ok):
         return []
     pieces: list[Any] = [message]
     for name, value in details().items():

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    tf_functions,
+)
 
 PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 
@@ -51,7 +53,7 @@ def exporting(graph: str) -> Iterator[None]:
 
 def export_graph() -> str | None:
     """The graph that `exporting` asked for, unless XLA will compile this part of the model."""
-    return None if _internals.tracing_for_xla() else _export.get()
+    return None if tf_functions.tracing_for_xla() else _export.get()
 
 
 class IdUse(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from tf_embag.retraining.change_log import ChangeLog
-from tf_embag.retraining.files import checked_folder
+from tf_embag.retraining.log_files import checked_folder
 
 __all__ = ["SaveChanges"]
 

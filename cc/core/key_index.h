@@ -1,4 +1,4 @@
-// The hash table from a key to its row. tf_embag/backends/key_layout.py builds the same table, and
+// The hash table from a key to its row. tf_embag/keys/layout.py builds the same table, and
 // the portable backend reads it.
 //
 // A bucket is one cache line of tags and rows; the keys themselves are in the rows' entries. A key

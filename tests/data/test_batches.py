@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import tf_embag
 from tf_embag import NO_ID
-from tf_embag.ids.keys import integer_keys
+from tf_embag.keys.hashing import integer_keys
 
 CLICKS = {
     "user": [4, None, 2],

@@ -11,7 +11,7 @@ from batches import LENGTHS, assert_close, random_batch, random_table, rows_of
 from training import row_optimizer
 
 import tf_embag
-from tf_embag._internals import ShardedVariable
+from tf_embag._internals.tf_variables import ShardedVariable
 from tf_embag.distribute.shards import group_by_table
 from tf_embag.tables.optimizer_state import by_position
 

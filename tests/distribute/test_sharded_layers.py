@@ -9,7 +9,7 @@ from local_shards import sharded, splitting_tables
 from scenarios import CASES, Case, Job
 
 import tf_embag
-from tf_embag._internals import ShardedVariable
+from tf_embag._internals.tf_variables import ShardedVariable
 from tf_embag.initializers import TensorBuilder
 from tf_embag.layers import EmbeddingBag
 from tf_embag.tables import initial_values

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from tf_embag import NO_ID, encode_keys
-from tf_embag.ids.keys import integer_key, integer_keys, mix
+from tf_embag.keys.hashing import integer_key, integer_keys, mix
 from tf_embag.layers import EmbeddingBag
 
 

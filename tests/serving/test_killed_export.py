@@ -9,7 +9,7 @@ import keras
 import pytest
 
 import tf_embag
-from tf_embag.saving import staging
+from tf_embag.exporting import staging
 
 # Forked children only move files, so TensorFlow's threads do not matter to them.
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_embag import _internals
 from tf_embag._arguments import check_choice
+from tf_embag._internals import (
+    tf_functions,
+)
 from tf_embag.backends import library
 
 # One for the process: thread-locals and context variables do not reach mirrored replicas.
@@ -54,7 +56,7 @@ def is_native(device: str, storage: str = "float32") -> bool:
     kind = tf.DeviceSpec.from_string(device).device_type
     if _forced:
         native = _forced[-1] == "native"
-    elif library.PROBLEM or _internals.tracing_for_xla():
+    elif library.PROBLEM or tf_functions.tracing_for_xla():
         return False
     else:
         kind = device_kind(device)

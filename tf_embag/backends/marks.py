@@ -15,7 +15,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    tf_gradients,
+    tf_variables,
+)
 from tf_embag._weak import ByIdentity
 from tf_embag.backends import library
 from tf_embag.backends.choice import device_kind, is_native
@@ -63,11 +66,11 @@ class RowMarks:
             return
         with self._lock, tf.init_scope(), tf.device(self._variable.device):
             if self.flags is None and self._resizes:
-                self.flags = _internals.resizable_variable(self._no_flags())
+                self.flags = tf_variables.resizable_variable(self._no_flags())
             elif self.flags is None:
-                self.flags = _internals.unmirrored_variable(self._no_flags(), "changed_rows")
+                self.flags = tf_variables.unmirrored_variable(self._no_flags(), "changed_rows")
         size = tf.raw_ops.VariableShape(
-            input=_internals.watched_handle(self.flags), out_type=tf.int64
+            input=tf_gradients.watched_handle(self.flags), out_type=tf.int64
         )[0]
         self._set(tf.minimum(tf.cast(rows, tf.int64), size - 1), True)
 

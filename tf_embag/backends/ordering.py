@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    tf_functions,
+)
 
 PORTABLE_READ = "embag_rows"
 """The name scope in which the portable backend reads a table."""
@@ -42,7 +44,9 @@ def _order(op: tf.Operation, reads: Any, writes: Any) -> None:
         return
     # A function's results wait too, since a loop's next turn may start with a write.
     if gates and (writes or (op.type == "Identity" and not op.outputs[0].consumers())):
-        _internals.run_after(op, [op.graph.get_operation_by_name(gate) for gate in gates.values()])
+        tf_functions.run_after(
+            op, [op.graph.get_operation_by_name(gate) for gate in gates.values()]
+        )
     if op.type not in _CALLS or not (reads or writes):
         return
     found = _reads_of(op.node_def, op.graph, {})
@@ -71,7 +75,7 @@ def _reads_of(node: Any, graph: tf.Graph, known: dict[str, _Reads]) -> _Reads:
 
 def _reads_in(name: str, graph: tf.Graph, known: dict[str, _Reads]) -> _Reads:
     if name not in known:
-        definition, found = _internals.function_definition(graph, name), []
+        definition, found = tf_functions.function_definition(graph, name), []
         awaited = set(definition.control_ret.values()) if definition else set()
         for node in definition.node_def if definition else ():
             if (reads := _reads_of(node, graph, known)).any:
@@ -89,4 +93,4 @@ def _combined(found: list[_Reads]) -> _Reads:
     return _Reads(any(one.any for one in found), any(one.unordered for one in found))
 
 
-_internals.on_ordering(_order)
+tf_functions.on_ordering(_order)

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    keras_weights,
+    tf_variables,
+)
 from tf_embag.backends import arrays
 from tf_embag.backends.options import FLOAT_TYPES, Options
 from tf_embag.ids.bags import Bags
@@ -30,11 +33,11 @@ class Source:
     @classmethod
     def of(cls, name: str, table: Any, options: Options) -> Source:
         """From a table of floats, as a user may give it."""
-        values = _internals.unwrap(table)
+        values = keras_weights.unwrap(table)
         if isinstance(values, np.ndarray):
             values = arrays.as_table(name, values)
         # Converting a tensor would capture it, and a captured tensor has no device.
-        elif not isinstance(values, tf.Tensor | tf.Variable | _internals.ShardedVariable):
+        elif not isinstance(values, tf.Tensor | tf.Variable | tf_variables.ShardedVariable):
             values = tf.convert_to_tensor(values)
         if values.dtype.name not in FLOAT_TYPES:
             raise TypeError(

@@ -11,7 +11,7 @@ import pyarrow as pa
 import tensorflow as tf
 
 from tf_embag.data.outputs import Output
-from tf_embag.ids.keys import integer_keys
+from tf_embag.keys.hashing import integer_keys
 
 Arrays = Sequence[np.ndarray]  # values, then the lengths of their lists from the outermost in
 

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tf_embag.ids.keys import integer_key
 from tf_embag.ids.limits import NO_ID
+from tf_embag.keys.hashing import integer_key
 
 FLOATS = ("float16", "float32", "float64")
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}

@@ -7,8 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _internals
 from tf_embag._arguments import check_integer
+from tf_embag._internals import (
+    tf_tpu,
+)
 
 
 def check_ordinal(ordinal: Any) -> int:
@@ -28,7 +30,7 @@ def place(outputs: list[Any], ordinal: int) -> list[Any]:
 
 def local_device(ordinal: int) -> str:
     """The name of the local task's TPU core, else GPU, else logical CPU of that number."""
-    if _internals.tpu_step()[0] is not None:
+    if tf_tpu.tpu_step()[0] is not None:
         raise ValueError(
             f"device_ordinal={ordinal} is used within TPUStrategy.run, where one program serves "
             "every core. Use -1, which means the replica's own core."

@@ -6,7 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    tf_tpu,
+)
 
 
 def are_several() -> bool:
@@ -71,7 +73,7 @@ def _is_cheaper_dense(ids: tf.Tensor, rows: int) -> bool:
     replica to have the same number of ids. Other strategies trace each replica separately, so the
     replicas could make different choices; there the rows are always gathered.
     """
-    if _internals.tpu_step()[0] is None:
+    if tf_tpu.tpu_step()[0] is None:
         return False
     replicas = tf.distribute.get_replica_context().num_replicas_in_sync
     return ids.shape[0] is None or replicas * ids.shape[0] >= rows

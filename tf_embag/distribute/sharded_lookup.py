@@ -12,7 +12,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _assertions, _internals
+from tf_embag import _assertions
+from tf_embag._internals import (
+    tf_functions,
+)
 from tf_embag.backends import dispatch
 from tf_embag.backends.portable.lookup import zeros_with_gradient_of
 from tf_embag.backends.portable.screening import Screened, screen
@@ -36,7 +39,7 @@ def pool_with_shards(features: list[Lookup], strict_divisors: bool, zeros: bool)
     served = [source for source in sources_of(features) if is_served(source.values)]
     if not served:
         return dispatch.pool_by_backend(features, strict_divisors, zeros)
-    if _internals.tracing_for_xla():
+    if tf_functions.tracing_for_xla():
         raise ValueError(
             f"Table '{served[0].name}' is sharded or on a parameter server, and XLA compiles for "
             "one device. Use jit_compile=False, or compile the dense layers alone."

@@ -9,7 +9,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    keras_weights,
+    tf_gradients,
+    tf_variables,
+)
 from tf_embag._weak import ByIdentity
 
 
@@ -27,7 +31,7 @@ _places: ByIdentity[Place] = ByIdentity()
 
 def shards_of(table: Any) -> list[Any]:
     """A table's variables in the order of their rows, each of which now has its `place`."""
-    if not isinstance(table, _internals.ShardedVariable):
+    if not isinstance(table, tf_variables.ShardedVariable):
         return [table]
     shards, first_row = list(table.variables), 0
     for shard in shards:
@@ -38,7 +42,7 @@ def shards_of(table: Any) -> list[Any]:
 
 def place(variable: Any) -> Place:
     """A variable that is not a shard counts as a whole table."""
-    variable = _internals.unwrap(variable)
+    variable = keras_weights.unwrap(variable)
     return _places.get(variable) or Place(id(variable), 0)
 
 
@@ -54,12 +58,12 @@ def is_served(table: Any) -> bool:
     """Whether a table is sharded, or lies whole on a parameter server."""
     if isinstance(table, tf.Variable):
         return server_of(table) is not None
-    return isinstance(table, _internals.ShardedVariable)
+    return isinstance(table, tf_variables.ShardedVariable)
 
 
 def server_of(value: Any) -> str | None:
     """The device of a shard, or of a variable or gradient on a parameter server."""
-    value = _internals.unwrap(value)
+    value = keras_weights.unwrap(value)
     device = value.device if tf.is_tensor(value) else ""  # a gradient may be an array
     served = _places.get(value) is not None or tf.DeviceSpec.from_string(device).job == "ps"
     return device if served else None
@@ -79,7 +83,7 @@ def run_on_server(
     Only the first result has a gradient: for the shard, and for the tensors in `others`.
     """
     with on_server(shard):
-        handle = _internals.watched_handle(shard)
+        handle = tf_gradients.watched_handle(shard)
         (result, *rest), differentiate = _recorded(function, [handle, *others])
 
         def attach(value: tf.Tensor, source: tf.Tensor) -> tf.Tensor:
@@ -89,7 +93,7 @@ def run_on_server(
                 with on_server(shard):
                     return differentiate(result, source, upstream)
 
-            return _internals.with_gradient(value, source, gradient)
+            return tf_gradients.with_gradient(value, source, gradient)
 
         # A term for each source, so that a gradient nobody asks for is never computed.
         total = attach(tf.stop_gradient(result), handle)
@@ -101,7 +105,7 @@ def run_on_server(
 def _recorded(function: Callable[[], Any], sources: list[tf.Tensor]) -> tuple[Any, Any]:
     """`function()`, and a function of `(result, source, upstream)` that gives its gradients."""
     if not tf.executing_eagerly():  # a tape would hold the graph, unseen by the garbage collector
-        return function(), _internals.graph_gradient
+        return function(), tf_gradients.graph_gradient
     with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(sources)
         return function(), tape.gradient

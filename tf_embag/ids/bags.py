@@ -8,7 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _assertions, _internals
+from tf_embag import _assertions
+from tf_embag._internals import (
+    tf_functions,
+)
 from tf_embag.ids.limits import NO_ID
 from tf_embag.ids.splits import are_valid, first_bad
 
@@ -88,4 +91,4 @@ def one_each(ids: tf.Tensor) -> tf.Tensor:
 
 def index_type() -> tf.DType:
     """The type to count in. A TPU only emulates 64 bits, and XLA's sizes have 32."""
-    return tf.int32 if _internals.tracing_for_xla() else tf.int64
+    return tf.int32 if tf_functions.tracing_for_xla() else tf.int64

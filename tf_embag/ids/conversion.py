@@ -10,8 +10,12 @@ import ml_dtypes
 import numpy as np
 import tensorflow as tf
 
-from tf_embag import _assertions, _internals
-from tf_embag.ids.keys import integer_key, integer_keys
+from tf_embag import _assertions
+from tf_embag._internals import (
+    keras_layers,
+    tf_functions,
+)
+from tf_embag.keys.hashing import integer_key, integer_keys
 
 _LARGEST = 2**63 - 1
 
@@ -107,7 +111,7 @@ def as_keys(tensor: Any, what: str) -> Any:
         return tensor
     if _is_placeholder(tensor):
         return tf.cast(tensor, tf.int64)
-    if tensor.dtype == tf.string and _internals.tracing_for_xla():
+    if tensor.dtype == tf.string and tf_functions.tracing_for_xla():
         raise TypeError(
             f"The {what} are strings, which XLA cannot take. Turn them into integers in the input "
             "pipeline, with layer.join or tf_embag.encode_keys, or use jit_compile=False."
@@ -156,7 +160,7 @@ def as_integers(values: tf.Tensor, what: str, largest: int | None = None) -> tf.
 
 def _is_placeholder(ids: Any) -> bool:
     """Keras builds a loaded subclassed model on floats, whatever type its ids will have."""
-    return ids.dtype.is_floating and _internals.in_symbolic_scope()
+    return ids.dtype.is_floating and keras_layers.in_symbolic_scope()
 
 
 def check_weights_type(weights: Any, feature: str) -> None:

@@ -7,7 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _assertions, _internals
+from tf_embag import _assertions
+from tf_embag._internals import (
+    tf_tpu,
+)
 from tf_embag.ids.bags import Bags, index_type, size
 from tf_embag.ids.conversion import as_integers, as_tensor, check_weights_type
 from tf_embag.ids.limits import MAX_BAGS
@@ -261,7 +264,7 @@ def _reading_order(bag: tf.Tensor, place: tf.Tensor, bag_length: Any) -> tf.Tens
         return tf.gather(by_place, tf.argsort(tf.gather(bag, by_place), stable=True))
 
     # A TPU's MLIR bridge merges conditions that test the same thing, and then fails on the result.
-    if _internals.tpu_step()[0] is not None:
+    if tf_tpu.tpu_step()[0] is not None:
         return sort()
     rising = (bag[1:] > bag[:-1]) | ((bag[1:] == bag[:-1]) & (place[1:] >= place[:-1]))
     return tf.cond(tf.reduce_all(rising), lambda: tf.range(tf.size(bag)), sort)

@@ -9,7 +9,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _assertions, _graphs, _internals
+from tf_embag import _assertions, _graphs
+from tf_embag._internals import (
+    tf_functions,
+)
 from tf_embag.ids.bags import Bags, size
 from tf_embag.ids.conversion import (
     as_integers,
@@ -78,7 +81,7 @@ class JoinedInputs:
         column = self._columns[name]
         if not self._form.ragged:
             return to_bags(name, *(part[column] for part in self._dense_columns))
-        if may_fill and _internals.tracing_for_xla():
+        if may_fill and tf_functions.tracing_for_xla():
             return self._ragged.filled_column(name, column)
         return self._ragged.column(name, column)
 

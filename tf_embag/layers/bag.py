@@ -8,15 +8,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_embag import _internals, quantization
+from tf_embag import quantization
 from tf_embag._arguments import check_integer
+from tf_embag._internals import (
+    keras_layers,
+    keras_weights,
+)
 from tf_embag.ids.inputs import Form
+from tf_embag.keys.key_map import KeyMap
+from tf_embag.keys.settings import Keys
 from tf_embag.layers import symbolic
 from tf_embag.layers.base import BagLayer
 from tf_embag.lookup import features
 from tf_embag.tables.feature import Feature
-from tf_embag.tables.key_map import KeyMap
-from tf_embag.tables.keys import Keys
 from tf_embag.tables.store import Store
 from tf_embag.tables.table import MEAN, Table
 
@@ -81,7 +85,7 @@ class EmbeddingBag(BagLayer):
             raise TypeError("To start from given values, use EmbeddingBag.from_pretrained.")
         if unknown := kwargs.keys() - {"trainable", "dtype", "activity_regularizer", "autocast"}:
             raise TypeError(f"Unknown options of EmbeddingBag: {', '.join(sorted(unknown))}.")
-        name = _internals.auto_name(type(self).__name__) if name is None else name
+        name = keras_layers.auto_name(type(self).__name__) if name is None else name
         table = Table(
             name,
             input_dim,
@@ -125,7 +129,7 @@ class EmbeddingBag(BagLayer):
             **kwargs: The constructor's other arguments.
         """
         _refuse_key_map(kwargs)
-        embeddings = _internals.unwrap(embeddings)
+        embeddings = keras_weights.unwrap(embeddings)
         values = embeddings if tf.is_tensor(embeddings) else np.asarray(embeddings)
         if len(values.shape) != 2:
             raise ValueError(f"embeddings must be [rows, width]; got the shape {values.shape}.")

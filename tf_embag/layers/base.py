@@ -10,20 +10,22 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_embag import _internals
 from tf_embag._arguments import check_choice
+from tf_embag._internals import (
+    keras_layers,
+)
 from tf_embag.distribute.devices import check_ordinal
 from tf_embag.ids.inputs import DictInputs, IdRules, Inputs
-from tf_embag.layers import files
+from tf_embag.keys.key_map import KeyMap
+from tf_embag.keys.settings import Keys
+from tf_embag.layers import saving
 from tf_embag.layers.compilation import XlaAwareLayer
 from tf_embag.lookup.modes import check_mode
 from tf_embag.lookup.plan import CallOptions, Plan
 from tf_embag.quantization import PACKED_TYPES
 from tf_embag.tables import optimizer_state
 from tf_embag.tables.feature import Feature
-from tf_embag.tables.key_map import KeyMap
 from tf_embag.tables.keyed_store import KeyedStore
-from tf_embag.tables.keys import Keys
 from tf_embag.tables.outline import as_stored
 from tf_embag.tables.store_set import StoreSet
 from tf_embag.tables.table import Table
@@ -56,7 +58,7 @@ class _Declared:
         self.mapped = [name for name, one in self.tables.items() if isinstance(one.keys, Keys)]
 
 
-class BagLayer(XlaAwareLayer, _internals.CapturingLayer):
+class BagLayer(XlaAwareLayer, keras_layers.CapturingLayer):
     """The base of `EmbeddingBag` and `EmbeddingBagCollection`."""
 
     concatenate = False
@@ -73,7 +75,7 @@ class BagLayer(XlaAwareLayer, _internals.CapturingLayer):
     ) -> None:
         # Autocasting would round float ids, and weights that are summed in float32.
         super().__init__(**kwargs | {"autocast": False})
-        _internals.drop_quantize_wrapper(self)
+        keras_layers.drop_quantize_wrapper(self)
         check_choice("quantized", quantized, (*PACKED_TYPES, None))
         self._declared = _Declared(features)
         self.mode_override = check_mode(mode_override)
@@ -185,11 +187,11 @@ class BagLayer(XlaAwareLayer, _internals.CapturingLayer):
 
     def save_own_variables(self, store: Any) -> None:
         if self._declared.plan is not None:
-            files.save(self._declared.plan, store)
+            saving.save(self._declared.plan, store)
 
     def load_own_variables(self, store: Any) -> None:
         if self._declared.plan is not None or list(store.keys()):
-            files.load(self.name, self.plan(), store)
+            saving.load(self.name, self.plan(), store)
 
     def _weight_name(self, table_name: str) -> str:
         return table_name
@@ -219,7 +221,7 @@ class BagLayer(XlaAwareLayer, _internals.CapturingLayer):
         for name, feature in self._declared.features.items():
             if feature.position_weights:
                 label = f"position_weights_{quote(name, safe='')}"  # a weight's name has no '/'
-                with _internals.outside_stateless_scope():
+                with keras_layers.outside_stateless_scope():
                     weights[name] = self.add_weight(
                         (feature.max_length,), "ones", autocast=False, name=label
                     )

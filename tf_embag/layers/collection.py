@@ -11,11 +11,11 @@ import tensorflow as tf
 from tf_embag._arguments import check_choice
 from tf_embag.ids import joined
 from tf_embag.ids.inputs import DictInputs, Form, Inputs
+from tf_embag.keys.key_map import KeyMap
 from tf_embag.layers import symbolic
 from tf_embag.layers.base import BagLayer
 from tf_embag.lookup.features import check_one_row_each
 from tf_embag.tables.feature import Feature
-from tf_embag.tables.key_map import KeyMap
 from tf_embag.tables.table import Table
 
 

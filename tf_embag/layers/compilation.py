@@ -12,7 +12,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    keras_layers,
+    tf_functions,
+    tf_variables,
+)
 
 _CALLS_WATCHED = 100  # each look waits for the device, and varying shapes show long before this
 
@@ -29,7 +33,7 @@ class XlaAwareLayer(keras.Layer):
 
     @property
     def supports_jit(self) -> bool:
-        if self._supports_jit and (model := _internals.resolving_auto_jit()) is not None:
+        if self._supports_jit and (model := keras_layers.resolving_auto_jit()) is not None:
             self._chosen_by_auto = self.suits_xla and _inputs_suit_xla(model)
             return self._chosen_by_auto
         return self._supports_jit
@@ -44,7 +48,7 @@ class XlaAwareLayer(keras.Layer):
             if varying := _of_varying_size(given.get("ids"), given.get("offsets")):
                 self.suits_xla = False
                 # A model without an `Input` is compiled before its layers have seen any ids.
-                if self._chosen_by_auto and _internals.tracing_for_xla():
+                if self._chosen_by_auto and tf_functions.tracing_for_xla():
                     self._watch([ids for ids in varying if tf.is_tensor(ids)])
         return super().__call__(*args, **kwargs)
 
@@ -56,8 +60,8 @@ class XlaAwareLayer(keras.Layer):
         if not features:
             return
         counts = tf.stack([tf.size(_values(ids), tf.int64) for ids in features])
-        least = _internals.scratch_variable([tf.int64.max] * len(features))
-        most = _internals.scratch_variable([0] * len(features))
+        least = tf_variables.scratch_variable([tf.int64.max] * len(features))
+        most = tf_variables.scratch_variable([0] * len(features))
         least.assign(tf.minimum(least, counts))
         most.assign(tf.maximum(most, counts))
         looks = iter(range(_CALLS_WATCHED))
@@ -74,7 +78,7 @@ class XlaAwareLayer(keras.Layer):
                     stacklevel=1,
                 )
 
-        _internals.before_each_call(look)
+        tf_functions.before_each_call(look)
 
 
 def _inputs_suit_xla(model: keras.Model) -> bool:

@@ -8,7 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    keras_layers,
+)
 from tf_embag.ids.inputs import Form
 from tf_embag.layers.tokenizer import Tokenizer
 from tf_embag.lookup import features
@@ -24,7 +26,7 @@ class MaskOf(keras.Operation):
     """
 
     def call(self, output: tf.Tensor) -> tf.Tensor:
-        return _internals.get_keras_mask(output)
+        return keras_layers.get_keras_mask(output)
 
     def compute_output_spec(self, output: keras.KerasTensor) -> keras.KerasTensor:
         return keras.KerasTensor(output.shape[:-1], "bool")
@@ -33,7 +35,7 @@ class MaskOf(keras.Operation):
 def output_spec(feature: Feature, form: Form, dtype: str) -> keras.KerasTensor:
     output = features.output_spec(feature, form, dtype)
     if features.has_mask(feature, form):
-        _internals.set_keras_mask(output, MaskOf()(output))
+        keras_layers.set_keras_mask(output, MaskOf()(output))
     return output
 
 
@@ -49,7 +51,7 @@ def output_mask(feature: Feature, ids: Any, mask: Any) -> Any:
 
 def warn_if_too_short(table: Table, ids: Any) -> None:
     """Notices, while a model is put together, that a Tokenizer has more ids than `table` rows."""
-    maker = _internals.maker_of(ids)
+    maker = keras_layers.maker_of(ids)
     if not isinstance(maker, Tokenizer) or table.keys is not None:
         return
     if table.options.out_of_range == "error" and maker.vocabulary_size() > table.input_dim:

@@ -7,15 +7,17 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    tf_gradients,
+)
 from tf_embag.backends.choice import is_native
-from tf_embag.backends.key_layout import KeyedTable
-from tf_embag.backends.native import keys as native
 from tf_embag.distribute import replicas, shards
 from tf_embag.ids.bags import Bags
 from tf_embag.ids.id_tensor import IdTensor
-from tf_embag.ids.keys import hashed_rows
 from tf_embag.ids.limits import NO_ID
+from tf_embag.keys import ops as native
+from tf_embag.keys.hashing import hashed_rows
+from tf_embag.keys.layout import KeyedTable
 from tf_embag.lookup.row_inputs import KeyInputs
 from tf_embag.tables.keyed_store import KeyedStore
 from tf_embag.tables.store import Store
@@ -153,7 +155,7 @@ class _AllAtOnce(_ByTable):
             return super().admit()
         with self._on_maps_device():
             rows, reserved = native.admit(
-                self._tables(), self._keys.features, 0, _internals.gradient_may_follow()
+                self._tables(), self._keys.features, 0, tf_gradients.gradient_may_follow()
             )
         for store, own in zip(self._mapped, reserved, strict=True):
             store.give_rows(0, *own)

@@ -7,8 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _internals
 from tf_embag._graphs import export_graph, is_for_serving
+from tf_embag._internals import (
+    keras_layers,
+    tf_functions,
+)
 from tf_embag.ids.inputs import Inputs
 from tf_embag.lookup.key_routes import KeyRoute, Rows, route_for
 from tf_embag.lookup.row_inputs import KeyInputs
@@ -37,14 +40,14 @@ class KeyStep:
                 f"Table '{next(iter(stores.values())).table.name}' has keys=, and LiteRT and ONNX "
                 'lack the 64-bit operations that hash a key. Export with format="saved_model".'
             )
-        if mapped and _internals.tracing_for_xla():
+        if mapped and tf_functions.tracing_for_xla():
             raise ValueError(
                 f"Table '{next(iter(mapped.values())).table.name}' has keys=Keys(...), whose map "
                 "cannot run under XLA or on a TPU. Use jit_compile=False, or compile the dense "
                 'layers alone. With keys="hash", integer keys compile.'
             )
         # Keras's stateless scope must change no variable.
-        trains = trains and not (_internals.in_stateless_scope() or is_for_serving())
+        trains = trains and not (keras_layers.in_stateless_scope() or is_for_serving())
         admitting = {name: features[name] for name, x in mapped.items() if trains and x.trainable}
         if admitting:
             keys = KeyInputs(inputs, admitting)
@@ -110,6 +113,6 @@ def _values(outputs: Any) -> list[tf.Tensor]:
 def _with_values(output: Any, values: tf.Tensor) -> Any:
     if isinstance(output, tf.RaggedTensor):
         return output.with_flat_values(values)
-    if (mask := _internals.get_keras_mask(output)) is not None:
-        _internals.set_keras_mask(values, mask)
+    if (mask := keras_layers.get_keras_mask(output)) is not None:
+        keras_layers.set_keras_mask(values, mask)
     return values

@@ -6,7 +6,9 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    tf_functions,
+)
 from tf_embag.backends.choice import device_kind, is_native
 from tf_embag.backends.marks import mark_written
 from tf_embag.backends.native.direct import clip_rows_of
@@ -29,7 +31,7 @@ def rewrite_rows(source: Source, features: list[Lookup]) -> None:
     if replicas.are_several():  # or the replicas' copies would diverge
         ids = replicas.rows_in_use(ids, source.values.shape[0])
     # Outside `strategy.run` no other replica is there to rewrite its own copy.
-    on_replica = replicas.are_several() or _internals.tracing_for_xla()
+    on_replica = replicas.are_several() or tf_functions.tracing_for_xla()
     for copy in [source.values] if on_replica else replicas.copies_of(source.values):
         _rewrite(source, copy, ids)
 

@@ -8,7 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _assertions, _internals
+from tf_embag import _assertions
+from tf_embag._internals import (
+    keras_layers,
+    keras_weights,
+)
 from tf_embag.backends.source import Lookup, math_type
 from tf_embag.distribute import devices
 from tf_embag.ids.bags import Bags
@@ -71,7 +75,7 @@ class Plan:
         by_name = dict(zip(inputs.names, outputs, strict=True))
         for name, bags in stepped.items():
             if features.has_mask(self.features[name], inputs.form(name)):
-                _internals.set_keras_mask(
+                keras_layers.set_keras_mask(
                     by_name[name], features.mask_of(self.features[name], bags)
                 )
         return by_name
@@ -86,7 +90,7 @@ class Plan:
         if (weights := self.position_weights.get(name)) is None:
             return None
         dtype = math_type(self.features[name].table.dtype or weights.dtype)
-        return tf.cast(tf.convert_to_tensor(_internals.unwrap(weights)), dtype)
+        return tf.cast(tf.convert_to_tensor(keras_weights.unwrap(weights)), dtype)
 
     def _has_steps(self, inputs: Inputs, name: str) -> bool:
         feature = self.features[name]

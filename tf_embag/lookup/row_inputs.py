@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from tf_embag.backends.key_layout import KeyFeature
 from tf_embag.ids.bags import Bags
 from tf_embag.ids.conversion import values_of, with_values
 from tf_embag.ids.forms import to_bags
 from tf_embag.ids.id_tensor import IdTensor
 from tf_embag.ids.inputs import Form, Inputs
 from tf_embag.ids.joined import JoinedInputs
+from tf_embag.keys.layout import KeyFeature
 from tf_embag.tables.feature import Feature
 
 

@@ -8,8 +8,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _internals
 from tf_embag._arguments import check_integer
+from tf_embag._internals import (
+    keras_optimizers,
+    keras_weights,
+    tf_variables,
+)
 from tf_embag.backends import dispatch, marks
 from tf_embag.backends.portable import update as portable_update
 from tf_embag.backends.source import math_type
@@ -59,7 +63,7 @@ class RowOptimizer(KeyAwareOptimizer):
 
     def build(self, variables: Any) -> None:
         for variable in variables:
-            if isinstance(_internals.unwrap(variable), _internals.ShardedVariable):
+            if isinstance(keras_weights.unwrap(variable), tf_variables.ShardedVariable):
                 raise ValueError(
                     f"'{_name(variable)}' is sharded, and Keras cannot train a sharded weight. "
                     "Split only the tables, with a MinSizePartitioner; for a ShardedVariable of "
@@ -74,7 +78,7 @@ class RowOptimizer(KeyAwareOptimizer):
     def add_variable_from_reference(
         self, reference_variable: Any, name: str | None = None, initializer: Any = "zeros"
     ) -> Any:
-        variable = _internals.unwrap(reference_variable)
+        variable = keras_weights.unwrap(reference_variable)
         shape = self.slot_shape(reference_variable, name)
         if shape == tuple(variable.shape) and not _is_half(variable):
             slot = super().add_variable_from_reference(reference_variable, name, initializer)
@@ -112,7 +116,7 @@ class RowOptimizer(KeyAwareOptimizer):
             if self.use_ema:
                 self._average()
 
-        _internals.across_replicas(step, self.strategy(), gradients)
+        keras_optimizers.across_replicas(step, self.strategy(), gradients)
 
     def finalize_variable_values(self, var_list: Any) -> None:
         if not self.use_ema:
@@ -130,7 +134,7 @@ class RowOptimizer(KeyAwareOptimizer):
     def swap_averages(self) -> None:
         for variable, average in self._averaged():
             key, old = self.key_of(variable), tf.convert_to_tensor(average)
-            new = tf.cast(tf.convert_to_tensor(_internals.unwrap(variable)), old.dtype)
+            new = tf.cast(tf.convert_to_tensor(keras_weights.unwrap(variable)), old.dtype)
             # A half-precision weight rounds its average, so the exact one is kept to swap back.
             if (exact := self._slots.swapped_out.pop(key, None)) is not None:
                 unchanged = tf.cast(tf.cast(exact, variable.dtype), new.dtype) == new
@@ -143,7 +147,7 @@ class RowOptimizer(KeyAwareOptimizer):
     def adopt_weights_as_averages(self) -> None:
         self._slots.swapped_out.clear()
         for variable, average in self._averaged():
-            values = tf.cast(tf.convert_to_tensor(_internals.unwrap(variable)), average.dtype)
+            values = tf.cast(tf.convert_to_tensor(keras_weights.unwrap(variable)), average.dtype)
             self._on_each_copy(average, lambda a, x=values: a.assign(x))
 
     def _averaged(self) -> list[tuple[Any, Any]]:
@@ -151,18 +155,18 @@ class RowOptimizer(KeyAwareOptimizer):
         return [(variable, average) for variable, average in pairs if average is not None]
 
     def _slot(self, variable: Any, name: str) -> Any:
-        return _internals.unwrap(self.slots_for(variable).get(name))
+        return keras_weights.unwrap(self.slots_for(variable).get(name))
 
     def _on_each_copy(self, variable: Any, function: Any, *args: Any) -> None:
         extended = self.strategy().extended
-        extended.update(_internals.unwrap(variable), function, args=args, group=False)
+        extended.update(keras_weights.unwrap(variable), function, args=args, group=False)
 
     def _summed(self, gradient: Any, variable: Any) -> Any:
         """The gradient in the math type, with at most one non-zero slice for each row."""
         with shards.on_server(variable):
             if not isinstance(gradient, tf.IndexedSlices):
                 return tf.cast(gradient, tf.float32) if _is_half(gradient) else gradient
-            device = _internals.unwrap(variable).device
+            device = keras_weights.unwrap(variable).device
             return dispatch.sum_repeats(_name(variable), gradient, variable.shape[0], device)
 
     def _clip(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
@@ -212,7 +216,7 @@ class RowOptimizer(KeyAwareOptimizer):
             # Keras's SwapEMAWeights swaps by arithmetic, which may change any row's last bit.
             if self.use_ema or not (by_rows and marks.updates_are_marked(_primary(variable))):
                 self._note_any_row(variable)
-            mirrored = isinstance(_internals.unwrap(variable), tf.distribute.DistributedValues)
+            mirrored = isinstance(keras_weights.unwrap(variable), tf.distribute.DistributedValues)
             if by_rows and not (replicated or mirrored):
                 dtype = tf.as_dtype(variable.dtype).name
                 key = dtype, self._decays(variable), shards.server_of(variable)
@@ -253,7 +257,7 @@ class RowOptimizer(KeyAwareOptimizer):
     def _target(self, variable: Any, copy: Any, gradient: Any) -> Target:
         slots = [self._slot(variable, name) for name in self.rule()[1]]
         first_row = shards.place(variable).first_row
-        return Target(_name(variable), _internals.unwrap(copy), slots, gradient, first_row)
+        return Target(_name(variable), keras_weights.unwrap(copy), slots, gradient, first_row)
 
     def _step(self, rate: Any, dtype: str, decay: float) -> Step:
         math = math_type(dtype)
@@ -267,7 +271,7 @@ class RowOptimizer(KeyAwareOptimizer):
 
     def _average(self) -> None:
         def blend(average: tf.Variable, variable: Any) -> None:
-            old, new = average.read_value(), tf.cast(_internals.unwrap(variable), average.dtype)
+            old, new = average.read_value(), tf.cast(keras_weights.unwrap(variable), average.dtype)
             momentum = tf.cast(tf.not_equal(self.iterations, 0), new.dtype) * self.ema_momentum
             # Blending a value with itself could change its last bit, and so an untouched row.
             average.assign(tf.where(old == new, old, momentum * old + (1 - momentum) * new))
@@ -298,7 +302,7 @@ def _is_half(value: Any) -> bool:
 
 
 def _primary(variable: Any) -> Any:
-    return replicas.copies_of(_internals.unwrap(variable))[0]
+    return replicas.copies_of(keras_weights.unwrap(variable))[0]
 
 
 def _name(variable: Any) -> str:

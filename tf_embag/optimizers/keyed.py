@@ -9,13 +9,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_embag import _internals
-from tf_embag.optimizers import files
+from tf_embag._internals import (
+    keras_optimizers,
+    keras_weights,
+)
+from tf_embag.optimizers import saving
 from tf_embag.tables.keyed_store import KeyedStore, Slot
 from tf_embag.tables.store import store_of
 
 
-class KeyAwareOptimizer(_internals.OptimizerHooks):
+class KeyAwareOptimizer(keras_optimizers.OptimizerHooks):
     """Tells keyed stores of their slots and of each update, and is saved in step with them."""
 
     def note_slot(self, weight: Any, name: str | None, slot: Any, initializer: Any) -> None:
@@ -23,7 +26,7 @@ class KeyAwareOptimizer(_internals.OptimizerHooks):
             with tf.init_scope():  # `fit` may build the optimizer while it traces the step
                 first = float(keras.initializers.get(initializer)((), dtype="float64"))
             described = Slot(
-                _internals.unwrap(slot),
+                keras_weights.unwrap(slot),
                 None if name == "average" else first,
                 pending=name == "gradient_accumulator",
             )
@@ -53,7 +56,7 @@ class KeyAwareOptimizer(_internals.OptimizerHooks):
                 values = snapshot.of(values)
             return values.numpy()
 
-        files.save(self, store, read)
+        saving.save(self, store, read)
 
     def load_own_variables(self, store: Any) -> None:
         def follow_rows(loaded: list[Any]) -> None:
@@ -62,8 +65,8 @@ class KeyAwareOptimizer(_internals.OptimizerHooks):
                 if {id(slot) for slot in slots} <= set(map(id, loaded)):
                     keyed.files.restoration(store).slots_are_loaded(self)
 
-        if files.BY_NAME in set(store.keys()):
-            files.load(self, store, follow_rows)
+        if saving.BY_NAME in set(store.keys()):
+            saving.load(self, store, follow_rows)
         else:
             super().load_own_variables(store)
 

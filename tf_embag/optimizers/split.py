@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 
-from tf_embag.optimizers.files import BY_NAME
 from tf_embag.optimizers.rules import SGD, Adagrad, Adam, AdamW, Ftrl, RowwiseAdagrad
+from tf_embag.optimizers.saving import BY_NAME
 from tf_embag.tables.optimizer_state import inner_optimizers
 from tf_embag.tables.store import table_name_of
 

@@ -14,12 +14,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_embag import _internals, quantization
+from tf_embag import quantization
+from tf_embag._internals import (
+    keras_optimizers,
+)
 from tf_embag._weak import ByIdentity
 from tf_embag.backends import library
-from tf_embag.retraining import files, layer_weights, naming
+from tf_embag.keys.map_state import MapState
+from tf_embag.retraining import layer_weights, log_files, naming
 from tf_embag.retraining.contents import Contents, LayerContents, TableContents
-from tf_embag.tables.key_state import MapState
 from tf_embag.tables.optimizer_state import built_optimizer
 
 _HELD_BYTES = 2**28  # a larger file is read twice: once to check it, and once to apply it
@@ -64,12 +67,12 @@ def apply_changes(target: Any, folder: str | os.PathLike[str], *, optimizer: Any
         ValueError: A file is missing or damaged, belongs to another log, or does not fit.
         OSError: The folder or a file cannot be read.
     """
-    folder, contents = files.checked_folder(folder), _contents_of(target, optimizer)
+    folder, contents = log_files.checked_folder(folder), _contents_of(target, optimizer)
     with _positions_lock:
         position = _positions.get(target) or _Position()
         _positions[target] = position
     with position.lock:
-        present = files.list_files(folder)
+        present = log_files.list_files(folder)
         if not present:
             return 0
         resuming = _Resuming(target, optimizer, contents)
@@ -78,7 +81,7 @@ def apply_changes(target: Any, folder: str | os.PathLike[str], *, optimizer: Any
         due = _due(present, 0 if restart and resuming.optimizer else position.number, folder)
         _check_neighbour(present, due, position)
         for file in due:
-            with files.reading(file) as reader:
+            with log_files.reading(file) as reader:
                 _check_order(reader, position, present)
                 _apply(reader, contents, resuming.takes(reader))
             header = reader.header
@@ -118,9 +121,9 @@ class _Resuming:
         self.optimizer = (optimizer or getattr(target, "optimizer", None)) if trains else None
 
     def counter(self) -> Any:
-        return False if self.optimizer is None else _internals.step_counter(self.optimizer)
+        return False if self.optimizer is None else keras_optimizers.step_counter(self.optimizer)
 
-    def takes(self, reader: files.Reader) -> bool:
+    def takes(self, reader: log_files.Reader) -> bool:
         if self.optimizer is None or "training" not in reader.header:
             return False
         if not self._added:
@@ -139,7 +142,7 @@ class _Resuming:
         return not difference
 
 
-def _due(present: list[files.LogFile], had: int, folder: str) -> list[files.LogFile]:
+def _due(present: list[log_files.LogFile], had: int, folder: str) -> list[log_files.LogFile]:
     start = max((file.number for file in present if file.full), default=0)
     if not had and not start:
         raise ValueError(
@@ -150,11 +153,11 @@ def _due(present: list[files.LogFile], had: int, folder: str) -> list[files.LogF
 
 
 def _check_neighbour(
-    present: list[files.LogFile], due: list[files.LogFile], position: _Position
+    present: list[log_files.LogFile], due: list[log_files.LogFile], position: _Position
 ) -> None:
     """Looks for a change of log where no file that is due would show it."""
     if not due:
-        with files.reading(present[-1]) as reader:
+        with log_files.reading(present[-1]) as reader:
             _check_log(reader, position.log)
             if present[-1].number == position.number and reader.header["id"] != position.id:
                 raise _forked(reader)
@@ -162,15 +165,15 @@ def _check_neighbour(
         # A first full file that has strayed here from another log differs from those before it.
         earlier = [file for file in present if file.number < due[0].number][-1]
         try:
-            with files.reading(earlier) as reader:
+            with log_files.reading(earlier) as reader:
                 log = reader.header["log"]
         except (ValueError, OSError):  # it is not needed, so it may be damaged or being deleted
             return
-        with files.reading(due[0]) as reader:
+        with log_files.reading(due[0]) as reader:
             _check_log(reader, log)
 
 
-def _check_log(reader: files.Reader, log: str | None) -> None:
+def _check_log(reader: log_files.Reader, log: str | None) -> None:
     if log not in (None, reader.header["log"]):
         raise ValueError(
             f"{reader.file.path} belongs to another log than the files before it, and was not "
@@ -178,7 +181,9 @@ def _check_log(reader: files.Reader, log: str | None) -> None:
         )
 
 
-def _check_order(reader: files.Reader, position: _Position, present: list[files.LogFile]) -> None:
+def _check_order(
+    reader: log_files.Reader, position: _Position, present: list[log_files.LogFile]
+) -> None:
     file = reader.file
     _check_log(reader, position.log)
     if file.full:
@@ -186,7 +191,7 @@ def _check_order(reader: files.Reader, position: _Position, present: list[files.
     if file.number != position.number + 1:
         if any(one.number == file.number and one.full for one in present):
             raise _forked(reader)
-        missing = files.file_in(os.path.dirname(file.path), position.number + 1, False)
+        missing = log_files.file_in(os.path.dirname(file.path), position.number + 1, False)
         raise ValueError(
             f"{missing.path} is missing, so the files after it were not applied. Restore it, or "
             "have the trainer write a new starting point with log.save(full=True)."
@@ -195,14 +200,14 @@ def _check_order(reader: files.Reader, position: _Position, present: list[files.
         raise _forked(reader)
 
 
-def _forked(reader: files.Reader) -> ValueError:
+def _forked(reader: log_files.Reader) -> ValueError:
     return ValueError(
         f"{reader.file.path} comes from another writer of this log than the target's last file, "
         "and was not applied. Have one trainer write a full file with log.save(full=True)."
     )
 
 
-def _apply(reader: files.Reader, contents: Contents, resumes: bool) -> None:
+def _apply(reader: log_files.Reader, contents: Contents, resumes: bool) -> None:
     _check_fit(reader, contents)
     held: list[_Write] | None = []
     size = 0
@@ -213,7 +218,7 @@ def _apply(reader: files.Reader, contents: Contents, resumes: bool) -> None:
         write()
 
 
-def _check_fit(reader: files.Reader, contents: Contents) -> None:
+def _check_fit(reader: log_files.Reader, contents: Contents) -> None:
     header, path = reader.header, reader.file.path
     saved = {name: table["form"] for name, table in header["tables"].items()}
     problem = _difference(saved, {name: table.form for name, table in contents.tables.items()})
@@ -259,7 +264,7 @@ def _difference(saved: dict[str, Any], own: dict[str, Any]) -> str | None:
 
 
 def _writes(
-    reader: files.Reader, contents: Contents, resumes: bool
+    reader: log_files.Reader, contents: Contents, resumes: bool
 ) -> Iterator[tuple[_Write, int]]:
     """The steps that apply a file, with the bytes that each holds. Making them changes nothing."""
     header = reader.header
@@ -285,7 +290,7 @@ def _writes(
 
 
 def _block_write(
-    reader: files.Reader, name: str, table: TableContents, block: dict[str, Any], resumes: bool
+    reader: log_files.Reader, name: str, table: TableContents, block: dict[str, Any], resumes: bool
 ) -> tuple[_Write, int]:
     rows = np.arange(*block["range"]) if "range" in block else reader.array(block["rows"])
     rows, values = rows.astype(np.int64), reader.array(block["values"])
@@ -310,7 +315,7 @@ def _block_write(
 
 
 def _packed(
-    reader: files.Reader, name: str, mode: str, rows: np.ndarray, values: np.ndarray
+    reader: log_files.Reader, name: str, mode: str, rows: np.ndarray, values: np.ndarray
 ) -> np.ndarray:
     try:
         return quantization.pack(values, mode)
@@ -323,7 +328,7 @@ def _packed(
         ) from None
 
 
-def _layer_values(reader: files.Reader, name: str, layer: LayerContents) -> list[np.ndarray]:
+def _layer_values(reader: log_files.Reader, name: str, layer: LayerContents) -> list[np.ndarray]:
     values = list(map(reader.array, reader.header["layers"][name]))
 
     def forms(arrays: Any) -> list[tuple[bool, tuple[int, ...]]]:

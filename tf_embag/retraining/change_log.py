@@ -14,9 +14,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_embag import _internals
-from tf_embag.backends import key_layout
-from tf_embag.retraining import files, naming
+from tf_embag._internals import (
+    keras_weights,
+)
+from tf_embag.keys import layout
+from tf_embag.retraining import log_files, naming
 from tf_embag.retraining.contents import Contents, TableContents
 from tf_embag.retraining.rows import in_blocks
 from tf_embag.tables.optimizer_state import built_optimizer
@@ -49,14 +51,14 @@ class ChangeLog:
         naming.check_built(model, "model")
         if not isinstance(optimizer, bool | keras.optimizers.Optimizer):
             raise TypeError(f"optimizer must be True, False or an optimizer; got {optimizer!r}.")
-        self.model, self.folder = model, files.checked_folder(folder)
+        self.model, self.folder = model, log_files.checked_folder(folder)
         self._optimizer, self._lock = optimizer, threading.Lock()
         self._tables: dict[str, _FollowedTable] = {}
         self._last: dict[str, Any] | None = None  # the header of the last file that this wrote
         self._variables: list[Any] = []  # those that the last file was made from
         self._checksum = 0  # of the weights in the last file, other than tables
         self._contents()
-        files.make_folder(self.folder)
+        log_files.make_folder(self.folder)
 
     def save(self, full: bool = False) -> str:
         """Writes the next file, and returns its path.
@@ -74,8 +76,8 @@ class ChangeLog:
             variables = _variables_of(contents)
             full = bool(full) or list(map(id, variables)) != list(map(id, self._variables))
             header = self._next_header(full or self._last is None)
-            file = files.file_in(self.folder, header["number"], header["full"])
-            with contextlib.ExitStack() as taken, files.writing(self.folder, file) as writer:
+            file = log_files.file_in(self.folder, header["number"], header["full"])
+            with contextlib.ExitStack() as taken, log_files.writing(self.folder, file) as writer:
                 writer.header |= header | {"tables": {}}
                 for name, table in contents.tables.items():
                     if name not in self._tables:
@@ -129,9 +131,9 @@ class ChangeLog:
     def _next_header(self, full: bool) -> dict[str, Any]:
         """The file's place in the log. Each file has an id, and names that of the one before."""
         last = self._last
-        present = files.list_files(self.folder)
+        present = log_files.list_files(self.folder)
         if last is None:
-            files.remove_unfinished(self.folder)
+            log_files.remove_unfinished(self.folder)
             last = {"log": _log_of(present), "id": None, "number": 0}
             last["number"] = present[-1].number if present else 0
         elif present and present[-1].number > last["number"]:
@@ -144,7 +146,7 @@ class ChangeLog:
         header = {"log": last["log"], "previous": last["id"], "id": uuid.uuid4().hex}
         return header | {"number": last["number"] + 1, "full": full}
 
-    def _key_state(self, writer: files.Writer, table: TableContents) -> dict[str, Any]:
+    def _key_state(self, writer: log_files.Writer, table: TableContents) -> dict[str, Any]:
         key_map = table.key_map
         if key_map is None:
             return {}
@@ -154,7 +156,7 @@ class ChangeLog:
             own["key_state"] = {name: writer.add(values) for name, values in state.items()}
         return own
 
-    def _write_the_rest(self, writer: files.Writer, contents: Contents, full: bool) -> None:
+    def _write_the_rest(self, writer: log_files.Writer, contents: Contents, full: bool) -> None:
         if full:
             writer.header["vocabularies"] = contents.vocabularies()
         if self._with_state():
@@ -193,7 +195,7 @@ class _FollowedTable:
 
 
 def _write_table(
-    writer: files.Writer, table: TableContents, rows: np.ndarray | None
+    writer: log_files.Writer, table: TableContents, rows: np.ndarray | None
 ) -> dict[str, Any]:
     blocks = []
     for own in in_blocks(rows, [table.rows, *table.slots.values()]):
@@ -209,7 +211,7 @@ def _write_table(
         if table.key_map is not None and before is not None:
             # A row that another thread gave away meanwhile gets its key in the next file.
             after = table.key_map.read_entries(own)
-            kept = key_layout.have_keys(before) & key_layout.have_keys(after)
+            kept = layout.have_keys(before) & layout.have_keys(after)
             kept &= before[:, 0] == after[:, 0]
             block["keys"] = writer.add(np.where(kept[:, None], after, 0))
         blocks.append(block)
@@ -234,12 +236,12 @@ def _variables_of(contents: Contents) -> list[Any]:
     tables = contents.tables.values()
     variables = [weight for one in tables if one.store for weight in one.store.weights]
     variables += [variable for layer in contents.layers.values() for variable in layer.variables]
-    return [_internals.unwrap(one) for one in (*variables, *contents.training.values())]
+    return [keras_weights.unwrap(one) for one in (*variables, *contents.training.values())]
 
 
-def _log_of(present: list[files.LogFile]) -> str:
+def _log_of(present: list[log_files.LogFile]) -> str:
     """The id of the log in a folder, or a new one. A damaged last file does not stop a restart."""
     for file in reversed(present):
-        with contextlib.suppress(ValueError, FileNotFoundError), files.reading(file) as reader:
+        with contextlib.suppress(ValueError, FileNotFoundError), log_files.reading(file) as reader:
             return reader.header["log"]
     return uuid.uuid4().hex

@@ -11,14 +11,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    keras_layers,
+    keras_weights,
+    tf_variables,
+)
+from tf_embag.keys.key_map import KeyMap
+from tf_embag.keys.settings import Keys
 from tf_embag.layers import Tokenizer
 from tf_embag.retraining import layer_weights, naming
 from tf_embag.retraining.rows import Rows, VariableRows, rows_of
 from tf_embag.tables import optimizer_state
-from tf_embag.tables.key_map import KeyMap
 from tf_embag.tables.keyed_store import KeyedStore
-from tf_embag.tables.keys import Keys
 from tf_embag.tables.store import Store
 
 _DESCRIPTION_VERSION = 1
@@ -88,7 +92,7 @@ class Contents:
         places = {id(variable): i for i, variable in enumerate(state)}
 
         def place(variable: Any) -> int:
-            return places[id(_internals.unwrap(variable))]
+            return places[id(keras_weights.unwrap(variable))]
 
         tables = {}
         for name, table in self.tables.items():
@@ -105,7 +109,7 @@ class Contents:
         }
         described = {"tables": tables, "layers": layers, "vocabularies": self.vocabularies()}
         text = json.dumps({"version": _DESCRIPTION_VERSION} | described)
-        return _internals.unmirrored_variable(text, "contents")
+        return tf_variables.unmirrored_variable(text, "contents")
 
     def add_training_state(self, model: keras.Layer, optimizer: Any) -> None:
         """Adds the state of a built optimizer, and of the layers that draw random numbers."""
@@ -126,7 +130,7 @@ class Contents:
                         taken.add(id(variable))
         rest = [variable for variable in optimizer.variables if id(variable) not in taken]
         self.training |= naming.numbered(("optimizer", variable) for variable in rest)
-        seeds = (x for layer in naming.layers_of(model) for x in _internals.own_seeds(layer))
+        seeds = (x for layer in naming.layers_of(model) for x in keras_layers.own_seeds(layer))
         self.training |= naming.numbered(("seed", variable) for variable in seeds)
 
     def training_form(self) -> dict[str, list[int]]:

@@ -8,7 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    keras_layers,
+)
 
 # Settings that shape no weight, and may name the user's own functions.
 _LEFT_OUT = ("activation", "initializer", "regularizer", "constraint", "quantization_config")
@@ -40,7 +42,7 @@ def requantize(
     twin.set_weights(floats)
     options = keras.saving.deserialize_keras_object(recipe["options"])
     twin.quantize(recipe["mode"], config=options)
-    weights = {weight.name: weight.numpy() for weight in _internals.own_weights(twin)}
+    weights = {weight.name: weight.numpy() for weight in keras_layers.own_weights(twin)}
     return [weights[name] for name in names]
 
 

@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 
 import keras
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    keras_layers,
+)
 from tf_embag.layers import EmbeddingBag
 from tf_embag.layers.base import BagLayer
 from tf_embag.tables.store import Store
@@ -41,7 +43,7 @@ def layers_of(model: keras.Layer) -> list[keras.Layer]:
     def visit(layer: keras.Layer) -> None:
         if id(layer) not in found:
             found[id(layer)] = layer
-            for inner in _internals.inner_layers(layer):
+            for inner in keras_layers.inner_layers(layer):
                 visit(inner)
 
     visit(model)
@@ -53,7 +55,7 @@ def stores_of(model: keras.Layer) -> dict[str, Store]:
     pairs = []
     for layer in _bag_layers(model):
         for name, store in layer.plan().stores.items():
-            automatic = _internals.to_snake_case(type(layer).__name__)
+            automatic = keras_layers.to_snake_case(type(layer).__name__)
             unnamed = isinstance(layer, EmbeddingBag) and re.fullmatch(rf"{automatic}_\d+", name)
             pairs.append((automatic if unnamed else name, store))
     return numbered(pairs)
@@ -67,7 +69,7 @@ def position_weights_of(model: keras.Layer) -> dict[str, keras.Variable]:
 
 def other_weights(layer: keras.Layer) -> list[keras.Variable]:
     """The layer's own weights, except those of tables, key maps and position weights."""
-    weights = _internals.own_weights(layer)
+    weights = keras_layers.own_weights(layer)
     if not (isinstance(layer, BagLayer) and layer.built):
         return weights
     plan = layer.plan()

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    keras_weights,
+)
 from tf_embag.tables import key_rows
 from tf_embag.tables.store import Store
 
@@ -43,7 +45,7 @@ class VariableRows(Rows):
     """A variable, or a table's shards. A row is written at one instant, in every replica."""
 
     def __init__(self, shards: Sequence[Any]) -> None:
-        self.shards = [_internals.unwrap(shard) for shard in shards]
+        self.shards = [keras_weights.unwrap(shard) for shard in shards]
         self._starts = np.cumsum([0, *(shard.shape[0] for shard in self.shards)])
         self.shape = (int(self._starts[-1]), *self.shards[0].shape[1:])
         self.dtype = np.dtype(self.shards[0].dtype.as_numpy_dtype)

@@ -7,10 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    keras_optimizers,
+)
 from tf_embag.distribute import shards
+from tf_embag.retraining.earlier_model import EarlierModel
 from tf_embag.retraining.rows import VariableRows, in_blocks
-from tf_embag.retraining.sources import Source
 from tf_embag.retraining.table_moves import TableMove
 from tf_embag.tables.optimizer_state import inner_optimizers, optimizer_of, slots_of
 
@@ -18,7 +20,7 @@ from tf_embag.tables.optimizer_state import inner_optimizers, optimizer_of, slot
 class StateMove:
     """Copies the state of each weight whose old and new optimizers follow the same rule."""
 
-    def __init__(self, new: Any, old: Any, source: Source) -> None:
+    def __init__(self, new: Any, old: Any, source: EarlierModel) -> None:
         self._new, self._old, self._source = new, old, source
         self._counted: dict[int, Any] = {}  # the new optimizers that have taken a step count
 
@@ -41,7 +43,7 @@ class StateMove:
     def start_averages(self) -> None:
         """Keras starts a moving average at step 0, which a copied step count would skip."""
         for optimizer in _leaves(self._new):
-            for weights in shards.group_by_table(_internals.trained_by(optimizer)):
+            for weights in shards.group_by_table(keras_optimizers.trained_by(optimizer)):
                 average = slots_of(weights, optimizer).get("average")
                 if average is not None and len(weights) == 1 and len(weights[0].shape) != 2:
                     average[0].assign(tf.cast(weights[0], average[0].dtype))
@@ -59,7 +61,7 @@ class StateMove:
 
     def _alike(self, new: Any, old: Any) -> bool:
         """A row optimizer follows the rule of Keras's optimizer of that name."""
-        if new is None or old is None or not self._source.has(_internals.step_counter(old)):
+        if new is None or old is None or not self._source.has(keras_optimizers.step_counter(old)):
             return False
         return _rule(new) == _rule(old)
 
@@ -93,7 +95,7 @@ def _leaves(optimizer: Any) -> list[Any]:
 def _counts(optimizer: Any) -> list[Any]:
     inner = inner_optimizers(optimizer)
     others = [variable for one in inner for variable in one.variables]
-    for weight in [] if inner else _internals.trained_by(optimizer):
-        others += _internals.slots_of(optimizer, weight).values()
+    for weight in [] if inner else keras_optimizers.trained_by(optimizer):
+        others += keras_optimizers.slots_of(optimizer, weight).values()
     taken = set(map(id, others))
     return [x for x in optimizer.variables if id(x) not in taken and x.name != "learning_rate"]

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tf_embag import quantization
+from tf_embag.retraining.earlier_model import EarlierModel
 from tf_embag.retraining.rows import Rows, in_blocks, rows_of
-from tf_embag.retraining.sources import Source
 from tf_embag.tables.keyed_store import KeyedStore
 from tf_embag.tables.store import Store
 
@@ -17,7 +17,7 @@ from tf_embag.tables.store import Store
 class TableMove:
     """One table's warm start. Making it checks everything, and writes nothing."""
 
-    def __init__(self, name: str, new: Store, old: Store, source: Source, remap: Any) -> None:
+    def __init__(self, name: str, new: Store, old: Store, source: EarlierModel, remap: Any) -> None:
         self.name, self.new, self.old, self._source = name, new, old, source
         self._values = source.table(old)
         if problem := self._problem(remap is not None):

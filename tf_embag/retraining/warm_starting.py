@@ -12,10 +12,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    keras_files,
+    keras_layers,
+)
 from tf_embag.layers import Tokenizer
 from tf_embag.layers.base import BagLayer
-from tf_embag.retraining import layer_weights, naming, sources
+from tf_embag.retraining import earlier_model, layer_weights, naming
 from tf_embag.retraining.state_moves import StateMove
 from tf_embag.retraining.table_moves import TableMove
 from tf_embag.tables.optimizer_state import built_optimizer
@@ -75,7 +78,7 @@ def warm_start(
     if not tf.executing_eagerly():
         raise ValueError("warm_start cannot run within a tf.function.")
     report = WarmStartReport()
-    with sources.opened(source, model, custom_objects) as old:
+    with earlier_model.opened(source, model, custom_objects) as old:
         tables = _match_tables(model, old, dict(remap or {}), report)
         pairs, left_fresh = _match_weights(model, old.model, report)
         state = StateMove(built_optimizer(model), getattr(old.model, "optimizer", None), old)
@@ -107,7 +110,10 @@ def warm_start(
 
 
 def _match_tables(
-    model: keras.Layer, source: sources.Source, remap: dict[str, Any], report: WarmStartReport
+    model: keras.Layer,
+    source: earlier_model.EarlierModel,
+    remap: dict[str, Any],
+    report: WarmStartReport,
 ) -> list[TableMove]:
     new, old = naming.stores_of(model), naming.stores_of(source.model)
     moves, matched = [], [name for name in new if name in old]
@@ -158,7 +164,7 @@ def _weights_by_place(model: keras.Layer) -> dict[Any, Any]:
 
 
 def _layers_by_path(model: keras.Layer) -> dict[str, keras.Layer]:
-    parts = _internals.parts_by_path(model)
+    parts = keras_files.parts_by_path(model)
     return {path: part for path, part in parts if isinstance(part, keras.Layer)}
 
 
@@ -197,11 +203,11 @@ def _warn_if_tokens_have_moved(model: keras.Layer, source: keras.Layer) -> None:
                 )
 
 
-def _copy_seeds(model: keras.Layer, source: sources.Source) -> None:
+def _copy_seeds(model: keras.Layer, source: earlier_model.EarlierModel) -> None:
     """So that dropout goes on where it was. A file holds no seeds."""
     old = _layers_by_path(source.model)
     for path, layer in _layers_by_path(model).items():
-        old_seeds = _internals.own_seeds(old[path]) if path in old else []
-        for seed, old_seed in zip(_internals.own_seeds(layer), old_seeds, strict=False):
+        old_seeds = keras_layers.own_seeds(old[path]) if path in old else []
+        for seed, old_seed in zip(keras_layers.own_seeds(layer), old_seeds, strict=False):
             if source.has(old_seed):
                 seed.assign(source.value(old_seed))

@@ -11,12 +11,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    keras_optimizers,
+    keras_weights,
+)
 from tf_embag.backends.marks import RowMarks
 from tf_embag.distribute import replicas
 
 
-class Changes(_internals.WeightWatcher):
+class Changes(keras_weights.WeightWatcher):
     """A store's record of its writers.
 
     The backends mark the rows that they write. Any other writer counts as a change of every row.
@@ -33,7 +36,7 @@ class Changes(_internals.WeightWatcher):
 
     def follow(self, weights: Sequence[keras.Variable]) -> None:
         """Makes `weights` the table's shards."""
-        variables = [_internals.unwrap(weight) for weight in weights]
+        variables = [keras_weights.unwrap(weight) for weight in weights]
         with self.lock:
             self._watch(False)
             self._marks = []
@@ -43,7 +46,7 @@ class Changes(_internals.WeightWatcher):
                 self._marks = [RowMarks(replicas.copies_of(one)[0]) for one in variables]
             self._watch(bool(self._readers))
         for weight in weights:
-            _internals.watch_weight(weight, self)
+            keras_weights.watch_weight(weight, self)
         self.note_all()
 
     def reader(self) -> ChangeReader:
@@ -68,7 +71,7 @@ class Changes(_internals.WeightWatcher):
         if tf.executing_eagerly():
             self.note_all()
             return
-        counter = _internals.step_counter(optimizer)
+        counter = keras_optimizers.step_counter(optimizer)
         with self.lock:
             self._counters.setdefault(id(counter), (counter, None))
 
@@ -76,7 +79,7 @@ class Changes(_internals.WeightWatcher):
         self.note_all()
 
     def on_apply(self, optimizer: Any, constrained: bool) -> None:
-        if constrained or not isinstance(optimizer, _internals.OptimizerHooks):
+        if constrained or not isinstance(optimizer, keras_optimizers.OptimizerHooks):
             self.note_unmarked_step(optimizer)
 
     def flags(self) -> list[tf.Variable]:

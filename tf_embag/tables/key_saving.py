@@ -11,12 +11,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tf_embag import _internals
-from tf_embag.backends import key_layout, library
-from tf_embag.backends.key_layout import MapVariables
+from tf_embag._internals import (
+    keras_weights,
+    tf_checkpoints,
+)
+from tf_embag.backends import library
 from tf_embag.distribute import replicas
+from tf_embag.keys import layout
+from tf_embag.keys.layout import MapVariables
+from tf_embag.keys.map_state import MapState
 from tf_embag.tables import key_rows
-from tf_embag.tables.key_state import MapState
 
 if TYPE_CHECKING:
     from tf_embag.tables.keyed_store import KeyedStore
@@ -41,7 +45,7 @@ class Snapshot:
             self._values.update(zip(map(id, variables), values, strict=True))
 
     def of(self, variable: Any) -> Any:
-        return self._values.get(id(_internals.unwrap(variable)), variable)
+        return self._values.get(id(keras_weights.unwrap(variable)), variable)
 
     def map_state(self, entries: bool = True) -> MapState:
         key_map = self._store.key_map
@@ -69,7 +73,7 @@ class Restoration:
             self._move_slots(optimizer, self._old_rows)
         if before is not None:  # the file may hold no state for these optimizers
             has_other_key = before[:, 0] != state.entries[self._old_rows, 0]
-            has_other_key |= key_layout.states_of(before) != key_layout.HELD
+            has_other_key |= layout.states_of(before) != layout.HELD
             has_other_key[: store.keys.oov_buckets] = False
             for i, shard in enumerate(key_map.shards):
                 rows = np.flatnonzero(has_other_key[shard.rows.start : shard.rows.stop])
@@ -125,7 +129,7 @@ class KeyedFiles:
         return self._by_file[entries]
 
 
-class KeyedCheckpoint(_internals.SavedInGroups):
+class KeyedCheckpoint(tf_checkpoints.SavedInGroups):
     """A keyed table in `tf_embag.checkpoint`. Each server writes and reads its own rows."""
 
     def __init__(self, store: KeyedStore, optimizer: Any) -> None:
@@ -138,9 +142,9 @@ class KeyedCheckpoint(_internals.SavedInGroups):
         """Whether it saves a weight or a slot, which the rest of a checkpoint then leaves out."""
         store, slots = self._store, itertools.chain(*self._slots.values())
         own = [*store.shard_variables(), *store.key_map.variables().values(), *slots]
-        return id(_internals.unwrap(weight)) in map(id, own)
+        return id(keras_weights.unwrap(weight)) in map(id, own)
 
-    def groups(self) -> dict[str, _internals.SavedGroup]:
+    def groups(self) -> dict[str, tf_checkpoints.SavedGroup]:
         store, restoration = self._store, Restoration(self._store)
         snapshot = functools.cache(lambda: Snapshot(store))
 
@@ -172,9 +176,9 @@ class KeyedCheckpoint(_internals.SavedInGroups):
             with tf.control_dependencies(assigned):
                 _eagerly(lambda: restoration.slots_are_loaded(self._optimizer), [])
 
-        groups = {"table": _internals.SavedGroup(table, restore_table, ("entries", "rows"))}
+        groups = {"table": tf_checkpoints.SavedGroup(table, restore_table, ("entries", "rows"))}
         if self._slots:
-            groups["slots"] = _internals.SavedGroup(slots, restore_slots, tuple(self._slots))
+            groups["slots"] = tf_checkpoints.SavedGroup(slots, restore_slots, tuple(self._slots))
         return groups
 
 

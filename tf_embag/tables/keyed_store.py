@@ -14,16 +14,21 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_embag import _internals
-from tf_embag.backends import key_layout, library
-from tf_embag.backends.key_layout import LINE_WORDS, KeyedTable, KeyFeature
-from tf_embag.backends.native import keys as native
+from tf_embag._internals import (
+    keras_layers,
+    keras_weights,
+    tf_variables,
+)
+from tf_embag.backends import library
 from tf_embag.distribute import replicas, shards
 from tf_embag.ids.id_tensor import IdTensor
-from tf_embag.tables import key_rows, key_state
-from tf_embag.tables.key_map import KeyMap
+from tf_embag.keys import layout, map_state
+from tf_embag.keys import ops as native
+from tf_embag.keys.key_map import KeyMap
+from tf_embag.keys.layout import LINE_WORDS, KeyedTable, KeyFeature
+from tf_embag.keys.settings import Keys
+from tf_embag.tables import key_rows
 from tf_embag.tables.key_saving import KeyedCheckpoint, KeyedFiles
-from tf_embag.tables.keys import Keys
 from tf_embag.tables.store import Store
 from tf_embag.tables.table import Table
 from tf_embag.tables.variable_store import VariableStore
@@ -49,7 +54,9 @@ class KeyedStore(VariableStore):
         assert isinstance(table.keys, Keys)
         self.keys = table.keys
         self.map_weights = self._add_map(layer)
-        variables = {name: _internals.unwrap(weight) for name, weight in self.map_weights.items()}
+        variables = {
+            name: keras_weights.unwrap(weight) for name, weight in self.map_weights.items()
+        }
         self.key_map = KeyMap(variables, self.keys, self._wipe)
         # For each optimizer, its slots by shard and name.
         self.key_slots: weakref.WeakKeyDictionary[Any, dict[tuple[int, str], Slot]]
@@ -59,7 +66,7 @@ class KeyedStore(VariableStore):
         self._guard = _Guard(table.name, self.weights)
 
     def shard_variables(self) -> list[Any]:
-        return [_internals.unwrap(weight) for weight in self.weights]
+        return [keras_weights.unwrap(weight) for weight in self.weights]
 
     def shard_of(self, weight: Any) -> int:
         return [id(one) for one in self.weights].index(id(weight))
@@ -167,14 +174,14 @@ class KeyedStore(VariableStore):
     def _add_map(self, layer: keras.Layer) -> dict[str, keras.Variable]:
         table, variables = self.table, self.shard_variables()
         samples = key_rows.draw_samples(table, variables[0], table.dtype or layer.variable_dtype)
-        blocks = key_state.waiting_blocks(self.keys, table.input_dim)
+        blocks = map_state.waiting_blocks(self.keys, table.input_dim)
         weights, capacities = {}, []
 
         def add(name: str, value: Any) -> None:
             label = f"{self.weight_name}.keys_{name}"
-            variable = _internals.unmirrored_variable(value, label)
+            variable = tf_variables.unmirrored_variable(value, label)
             adopt = tf.variable_creator_scope(lambda _, **kwargs: variable)
-            with _internals.outside_stateless_scope(), adopt:
+            with keras_layers.outside_stateless_scope(), adopt:
                 weights[name] = layer.add_weight(
                     tuple(variable.shape),
                     "zeros",
@@ -194,13 +201,13 @@ class KeyedStore(VariableStore):
             with tf.device(_host_of(shard)):
                 add(f"entries_{i}", tf.zeros([rows, 2], tf.int64))
                 add(f"versions_{i}", tf.zeros([rows], tf.int32))
-                add(f"control_{i}", key_layout.build_control(np.zeros(rows, np.int8), shared))
-                add(f"buckets_{i}", tf.zeros([key_layout.bucket_count(rows), LINE_WORDS], tf.int32))
+                add(f"control_{i}", layout.build_control(np.zeros(rows, np.int8), shared))
+                add(f"buckets_{i}", tf.zeros([layout.bucket_count(rows), LINE_WORDS], tf.int32))
                 add(f"waiting_{i}", tf.zeros([min(own_blocks, blocks), LINE_WORDS], tf.int32))
                 add(f"samples_{i}", samples)
         if len(variables) > 1:
             with tf.device(_host_of(variables[0])):
-                add("bounds", key_state.even_bounds(capacities))
+                add("bounds", map_state.even_bounds(capacities))
         return weights
 
 

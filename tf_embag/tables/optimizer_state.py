@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    keras_optimizers,
+)
 from tf_embag._weak import ByIdentity
 from tf_embag.distribute import shards
 
@@ -58,12 +60,12 @@ def optimizer_of(weight: Any, optimizer: Any) -> Any:
     """`optimizer`, or the one inside it, that updates the weight. None if there is none."""
     if inner := inner_optimizers(optimizer):
         return next(filter(None, (optimizer_of(weight, one) for one in inner)), None)
-    return optimizer if any(x is weight for x in _internals.trained_by(optimizer)) else None
+    return optimizer if any(x is weight for x in keras_optimizers.trained_by(optimizer)) else None
 
 
 def slots_of(weights: Sequence[Any], optimizer: Any) -> Slots:
     """The state that an optimizer without inner ones keeps for a weight, or a table's shards."""
-    found = [_internals.slots_of(optimizer, weight) for weight in weights]
+    found = [keras_optimizers.slots_of(optimizer, weight) for weight in weights]
     slots = {name: [own[name] for own in found] for name in found[0]}
     if len(weights) == 1:
         return slots
@@ -104,13 +106,15 @@ def by_position(optimizer: Any) -> list[list[keras.Variable]]:
 def _sharded_slots(optimizer: Any) -> list[list[keras.Variable]]:
     if inner := inner_optimizers(optimizer):
         return [own for one in inner for own in _sharded_slots(one)]
-    tables = [x for x in shards.group_by_table(_internals.trained_by(optimizer)) if len(x) > 1]
+    tables = [
+        x for x in shards.group_by_table(keras_optimizers.trained_by(optimizer)) if len(x) > 1
+    ]
     return [own for weights in tables for own in slots_of(weights, optimizer).values()]
 
 
 def _labelled_weights(optimizer: Any) -> list[tuple[_Label, list[Any]]]:
     groups: dict[_Label, list[Any]] = {}
-    for weight in _internals.trained_by(optimizer):
+    for weight in keras_optimizers.trained_by(optimizer):
         if (label := _labels.get(weight)) is not None:
             groups.setdefault(label, []).append(weight)
     return [(label, shards.group_by_table(own)[0]) for label, own in groups.items()]

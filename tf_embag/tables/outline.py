@@ -10,7 +10,7 @@ from contextvars import ContextVar
 
 import keras
 
-from tf_embag.tables.keys import Keys
+from tf_embag.keys.settings import Keys
 from tf_embag.tables.table import Table
 
 _outlining = ContextVar("outlining", default=False)

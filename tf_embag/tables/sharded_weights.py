@@ -9,7 +9,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    keras_layers,
+)
 from tf_embag.distribute.shards import place, shards_of
 from tf_embag.tables.table import Table
 
@@ -38,7 +40,7 @@ def add_weights(
     shards, weights = shards_of(variable), []
     for i, shard in enumerate(shards):
         adopt = tf.variable_creator_scope(lambda _, shard=shard, **kwargs: shard)
-        with _internals.outside_stateless_scope(), adopt:
+        with keras_layers.outside_stateless_scope(), adopt:
             weight = layer.add_weight(
                 name=f"{name}.shard_{i}_of_{len(shards)}" if len(shards) > 1 else name,
                 shape=tuple(shard.shape),

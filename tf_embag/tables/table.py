@@ -10,10 +10,10 @@ import keras
 
 from tf_embag._arguments import check_choice, check_count, check_integer, default
 from tf_embag.backends.options import FLOAT_TYPES, Options
-from tf_embag.ids.keys import integer_key
 from tf_embag.ids.limits import NO_ID
 from tf_embag.initializers import TensorBuilder
-from tf_embag.tables.keys import Keys, checked_keys
+from tf_embag.keys.hashing import integer_key
+from tf_embag.keys.settings import Keys, checked_keys
 
 MEAN = default('"mean"')
 

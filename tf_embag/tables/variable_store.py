@@ -8,7 +8,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_embag import _internals, quantization
+from tf_embag import quantization
+from tf_embag._internals import (
+    keras_layers,
+    keras_weights,
+    tf_variables,
+)
 from tf_embag.backends.source import Source
 from tf_embag.distribute import replicas, shards
 from tf_embag.tables import initial_values, optimizer_state, sharded_weights
@@ -43,8 +48,8 @@ class VariableStore(Store):
         return self._variable.numpy()
 
     def write(self, values: Any) -> None:
-        if shards.is_served(_internals.unwrap(self._variable)):
-            sharded_weights.assign(_internals.unwrap(self._variable), values)
+        if shards.is_served(keras_weights.unwrap(self._variable)):
+            sharded_weights.assign(keras_weights.unwrap(self._variable), values)
         else:
             self._variable.assign(values)
         self.changes.note_all()
@@ -60,20 +65,20 @@ class VariableStore(Store):
 
     def quantize(self, layer: keras.Layer, quantized: str, packed: np.ndarray) -> None:
         floats, self.quantized = self.weights, quantized
-        _internals.replace_weight(layer, floats[0], lambda: self._add_bytes(layer))
+        keras_layers.replace_weight(layer, floats[0], lambda: self._add_bytes(layer))
         for shard in floats[1:]:
-            _internals.replace_weight(layer, shard, lambda: None)
+            keras_layers.replace_weight(layer, shard, lambda: None)
         self.write(packed)
         optimizer_state.save_by_name(floats, None)
         # An optimizer or a trace may still hold the old variable, so its memory is given up here.
         for copy in [copy for shard in floats for copy in replicas.copies_of(shard.value)]:
-            _internals.drop_rows(copy)
+            tf_variables.drop_rows(copy)
 
     def save(self, entries: Any) -> None:
         entries[self.file_key] = self._variable if len(self.weights) == 1 else self.read()
 
     def _values(self) -> Any:
-        parts = [_internals.unwrap(weight) for weight in self.weights]
+        parts = [keras_weights.unwrap(weight) for weight in self.weights]
         if len(parts) == 1:
             return parts[0] if tf.is_tensor(parts[0]) else tf.convert_to_tensor(parts[0])
         # In Keras's stateless scope, tensors stand in for the weights.
@@ -84,7 +89,7 @@ class VariableStore(Store):
         dtype = table.dtype or layer.variable_dtype
         self._add(layer, dtype, table.fresh_initializer(), table.trainable)
         sharded_weights.regularize_and_constrain(self.weights, table)
-        initial_values.zero_padding_row(table, _internals.unwrap(self._variable))
+        initial_values.zero_padding_row(table, keras_weights.unwrap(self._variable))
 
     def _add_bytes(self, layer: keras.Layer) -> None:
         self._add(layer, "uint8", keras.initializers.Zeros(), trainable=False)

@@ -13,8 +13,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_embag import _internals
 from tf_embag._graphs import PYTHON_OPS, op_types
+from tf_embag._internals import (
+    keras_files,
+)
 from tf_embag.text.splitters import Delimited, Words, split, trace
 from tf_embag.text.wordpiece import WordPiece
 
@@ -115,7 +117,7 @@ class SavedSplitter(tf.Module):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "SavedSplitter":
-        if _internals.in_safe_mode() is not False:
+        if keras_files.in_safe_mode() is not False:
             raise ValueError(
                 "This tokenizer's splitter was saved as a TensorFlow graph, which is a program. "
                 "If you trust its source, load it with `safe_mode=False`, or call "

@@ -9,7 +9,9 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    tf_tpu,
+)
 
 # TPUStrategy pads an input whose shape is not known, and this op tells the chip its true size.
 _SET_SIZE = "XlaSetDynamicDimensionSize"
@@ -20,8 +22,8 @@ def move_to_host(name: str, tensors: Iterable[tf.Tensor]) -> None:
     for op in _ancestors(tensors):
         if problem := _obstacle(op):
             raise ValueError(f"The TPU embedding engine cannot take feature '{name}': {problem}.")
-        if _internals.in_tpu_step(op):
-            _internals.run_on_host(op)
+        if tf_tpu.in_tpu_step(op):
+            tf_tpu.run_on_host(op)
 
 
 def is_padded(tensors: Iterable[tf.Tensor]) -> bool:
@@ -35,7 +37,7 @@ def unpadded(tensors: dict[str, list[tf.Tensor]]) -> dict[str, list[tf.Tensor]]:
     The host cannot run the op that hides the padding, and the chip may still need the originals.
     """
     copies: dict[str, tf.Tensor] = {}
-    needed = set(filter(_internals.in_tpu_step, _ancestors(tf.nest.flatten(tensors))))
+    needed = set(filter(tf_tpu.in_tpu_step, _ancestors(tf.nest.flatten(tensors))))
     for op in filter(needed.__contains__, tf.compat.v1.get_default_graph().get_operations()):
         inputs = [copies.get(x.name, x) for x in op.inputs]
         if op.type == _SET_SIZE:
@@ -58,7 +60,7 @@ def _ancestors(tensors: Iterable[tf.Tensor]) -> list[tf.Operation]:
     seen: dict[tf.Operation, None] = {}
     while waiting:
         op = waiting.pop()
-        if op not in seen and _internals.in_tpu_step(op):
+        if op not in seen and tf_tpu.in_tpu_step(op):
             waiting += [x.op for x in op.inputs]
         seen[op] = None
     return list(seen)
@@ -71,7 +73,7 @@ def _obstacle(op: tf.Operation) -> str | None:
             "tf.distribute.InputOptions(experimental_fetch_to_device=False)"
         )
     reads_state = any(x.dtype == tf.resource for x in op.inputs) and "Lookup" not in op.type
-    if _internals.in_tpu_step(op) and (reads_state or op.type in ("CrossReplicaSum", "AllToAll")):
+    if tf_tpu.in_tpu_step(op) and (reads_state or op.type in ("CrossReplicaSum", "AllToAll")):
         return (
             f"its ids or weights come from a variable or from other replicas (op '{op.name}'). "
             "Compute them from the step's inputs alone, or remove engine="

@@ -9,7 +9,9 @@ from typing import Any, NoReturn
 import numpy as np
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    tf_tpu,
+)
 from tf_embag.backends.options import Options
 from tf_embag.backends.source import Lookup, Source
 from tf_embag.ids import places
@@ -105,7 +107,7 @@ class EnginePlan(Plan):
             return places.truncate(bags, feature.max_length)
         sequences = places.to_sequences(bags, feature.max_length)
         # The chip needs these too, for a mask or to pool, and takes only inputs of fixed shape.
-        in_step = _internals.tpu_step()[0] is not None
+        in_step = tf_tpu.tpu_step()[0] is not None
         if in_step and inputs.form(name).varying_bags and not host.is_padded(sequences.tensors()):
             host.move_to_host(name, sequences.tensors())
         return sequences

@@ -11,7 +11,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    keras_layers,
+    tf_gradients,
+    tf_tpu,
+)
 from tf_embag.tables.initial_values import whole_table
 from tf_embag.tables.table import Table
 from tf_embag.tpu import host, translation
@@ -46,7 +50,7 @@ class EngineTables:
                 # Float16 comes with loss scaling, which the engine would not undo.
                 f"dtype={layer.dtype_policy.name}": layer.variable_dtype != "float32"
                 or layer.compute_dtype == "float16",
-                "several cores for each replica": _internals.cores_per_replica(strategy) > 1,
+                "several cores for each replica": tf_tpu.cores_per_replica(strategy) > 1,
             },
         )
         self.layer, self.settings, self.strategy = layer, settings, strategy
@@ -95,7 +99,7 @@ class EngineTables:
         shapes = {
             name: r.batch_shape(self.settings.batch_sizes[name]) for name, r in requests.items()
         }
-        if _internals.in_symbolic_scope():
+        if keras_layers.in_symbolic_scope():
             return {
                 name: tf.zeros([*shapes[name], request.output.shape[-1]], request.output.dtype)
                 for name, request in requests.items()
@@ -117,7 +121,7 @@ class EngineTables:
                 continue
             rows = rows[: math.prod(shapes[name])]
             if mode == "backward_pass_only":
-                rows = _internals.with_gradient(tf.zeros(rows.shape), rows, lambda g: g)
+                rows = tf_gradients.with_gradient(tf.zeros(rows.shape), rows, lambda g: g)
             if feeds:
                 rows = tf.where(feeds[name].invalid[:, None], float("nan"), rows)
             rows = tf.reshape(rows, [*shapes[name], rows.shape[1]])
@@ -160,7 +164,7 @@ class EngineTables:
         ]
 
     def _begin_step(self) -> None:
-        step, _ = _internals.tpu_step()
+        step, _ = tf_tpu.tpu_step()
         if step is None:
             raise ValueError(
                 f"The tables of layer '{self.layer.name}' are on the TPU embedding engine: call it "
@@ -175,7 +179,7 @@ class EngineTables:
         self._last_step = step
 
     def _feeds_in_step(self, requests: Mapping[str, Request], padded: list[str]) -> dict[str, Feed]:
-        if _internals.tpu_step()[1] is not tf.compat.v1.get_default_graph():
+        if tf_tpu.tpu_step()[1] is not tf.compat.v1.get_default_graph():
             raise ValueError(
                 f"Layer '{self.layer.name}' is called in a tf.function, a loop or a condition "
                 "within strategy.run, from which the ids cannot reach the TPU embedding engine. "
@@ -212,4 +216,4 @@ class EngineTables:
             return tf.zeros([])
 
         anchor = tf.convert_to_tensor(self.layer.engine_anchor)
-        return _internals.with_joint_gradient(activations, anchor, gradient)
+        return tf_gradients.with_joint_gradient(activations, anchor, gradient)

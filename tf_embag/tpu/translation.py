@@ -8,7 +8,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_embag import _internals, optimizers
+from tf_embag import optimizers
+from tf_embag._internals import (
+    keras_optimizers,
+)
 from tf_embag.tables.table import Table
 
 _MAX_ROWS = 2**31 - 1  # the engines narrow ids to int32
@@ -87,7 +90,7 @@ def engine_optimizer(optimizer: Any, steps: Callable[[], tf.Tensor]) -> Any:
         return theirs.SGD(0.0, **shared)
 
     def rate() -> tf.Tensor:
-        return tf.cast(_internals.rate_at(optimizer, steps()), tf.float32)
+        return tf.cast(keras_optimizers.rate_at(optimizer, steps()), tf.float32)
 
     def unbiased_rate() -> tf.Tensor:  # the engines leave Adam's bias correction to the caller
         step = tf.cast(steps() + 1, tf.float32)

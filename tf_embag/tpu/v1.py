@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    tf_tpu,
+)
 from tf_embag.distribute import devices
 from tf_embag.tpu import host
 from tf_embag.tpu.feed import Feed
@@ -53,11 +55,11 @@ class V1Tables(EngineTables):
         self._check_own_cores()
         enqueue = self._enqueue_op(feeds, False, -1)
         host.move_to_host(self.layer.name, enqueue.inputs)
-        _internals.run_on_host(enqueue)
+        tf_tpu.run_on_host(enqueue)
         return self._dequeue([enqueue])
 
     def enqueue(self, batch: Any, requests_of: Requester, training: bool, ordinal: int) -> None:
-        if tf.executing_eagerly() or _internals.tpu_step()[0] is not None:
+        if tf.executing_eagerly() or tf_tpu.tpu_step()[0] is not None:
             raise ValueError(
                 "Call enqueue() in the tf.function that calls strategy.run, before that call."
             )
@@ -91,7 +93,7 @@ class V1Tables(EngineTables):
 
     def take_enqueued(self, mode: str, training: bool) -> tuple[list[tf.Tensor], Any] | None:
         enqueued, self._enqueued = self._enqueued, None
-        if enqueued is None or enqueued.graph is not _internals.tpu_step()[1]:
+        if enqueued is None or enqueued.graph is not tf_tpu.tpu_step()[1]:
             return None
         # Either mistake would leave the chips waiting for ever.
         cores = self.strategy.extended.worker_devices
@@ -110,19 +112,19 @@ class V1Tables(EngineTables):
         return activations, send if enqueued.training else None
 
     def read(self) -> dict[str, np.ndarray]:
-        shards = _internals.retrieve_shards(self.embedding)
+        shards = tf_tpu.retrieve_shards(self.embedding)
         return {
             name: np.concatenate([s.numpy() for s in shards[name]]) for name in self.settings.tables
         }
 
     def write(self, tables: Iterable[tuple[str, np.ndarray]]) -> None:
         # Loading writes every table and slot, so the hosts' copies must be fresh.
-        shards = _internals.retrieve_shards(self.embedding)
+        shards = tf_tpu.retrieve_shards(self.embedding)
         for name, values in tables:
             ends = np.cumsum([shard.shape[0] for shard in shards[name]])
             for shard, rows in zip(shards[name], np.split(values, ends[:-1]), strict=True):
                 shard.assign(rows.astype(np.float32, copy=False))
-        _internals.load_shards(self.embedding)
+        tf_tpu.load_shards(self.embedding)
 
     def _check_own_cores(self) -> None:
         """A step enqueues for the core `replica % cores of a host`, whichever the replica runs on.
@@ -168,7 +170,7 @@ class V1Tables(EngineTables):
 
         def set_mode(training: bool) -> None:
             for enqueue in enqueues:
-                _internals.set_string(enqueue.inputs[-1], _MODES[training])
+                tf_tpu.set_string(enqueue.inputs[-1], _MODES[training])
 
         def send(gradients: list[tf.Tensor]) -> None:
             set_mode(True)

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    tf_tpu,
+)
 from tf_embag.tpu import translation
 from tf_embag.tpu.feed import Feed
 from tf_embag.tpu.tables import EngineTables, Send
@@ -77,7 +79,7 @@ class V2Tables(EngineTables):
 
     def _enable_mlir_bridge(self) -> None:
         """Only that bridge lowers SparseCore's copies to the chip, and it is off by default."""
-        if _internals.mlir_bridge_is_refused():
+        if tf_tpu.mlir_bridge_is_refused():
             raise ValueError(
                 f"Layer '{self.layer.name}' is on SparseCore, which needs TensorFlow's MLIR "
                 "bridge, but that has been turned off. Set TF_XLA_FLAGS="

@@ -8,7 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    tf_gradients,
+)
 from tf_embag.backends import library
 from tf_embag.backends.choice import device_of
 from tf_embag.backends.native import op_call, outputs
@@ -52,7 +54,7 @@ class DirectLookup:
             arguments = self._arguments(inputs)
             # Eagerly, each new value of an attribute would make a kernel, and keep it. Forward mode
             # fails on an attribute of shapes, before our own error can name the portable backend.
-            shapeless = tf.executing_eagerly() or _internals.has_tangents(
+            shapeless = tf.executing_eagerly() or tf_gradients.has_tangents(
                 tables + arguments["weights"]
             )
             pooled, _, _ = library.ops().embag_direct_lookup(

@@ -6,7 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    tf_functions,
+)
 from tf_embag.backends import library
 from tf_embag.backends.native import op_call, outputs
 from tf_embag.backends.native.table_gradient import TableReading
@@ -15,8 +17,8 @@ from tf_embag.backends.options import FLOAT_TYPES
 _DETACHED = "embag_detached"
 
 # Otherwise tf.function takes a lookup for a write, and runs lookups of one table in turn.
-_internals.register_read_only_op("EmbagDirectLookup")
-_internals.register_read_only_op("EmbagDirectWeightsGrad")
+tf_functions.register_read_only_op("EmbagDirectLookup")
+tf_functions.register_read_only_op("EmbagDirectWeightsGrad")
 
 
 @tf.RegisterGradient("EmbagDirectLookup")

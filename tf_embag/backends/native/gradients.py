@@ -6,14 +6,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    tf_functions,
+)
 from tf_embag.backends import library
 from tf_embag.backends.native import op_call, outputs
 from tf_embag.backends.native.table_gradient import TableReading
 
 # Otherwise tf.function takes a lookup for a write, and runs lookups of one table in turn.
-_internals.register_read_only_op("EmbagLookup")
-_internals.register_read_only_op("EmbagWeightsGrad")
+tf_functions.register_read_only_op("EmbagLookup")
+tf_functions.register_read_only_op("EmbagWeightsGrad")
 
 
 @tf.RegisterGradient("EmbagLookup")

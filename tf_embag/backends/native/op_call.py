@@ -9,7 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    tf_gradients,
+)
 from tf_embag.backends.source import Source
 from tf_embag.ids.bags import one_each
 
@@ -38,7 +40,7 @@ def table_input(source: Source) -> Any:
     """A variable goes in as its handle, since reading it may copy all of it."""
     if not isinstance(source.values, tf.Variable):
         return source.values
-    return source.values.handle if source.frozen else _internals.watched_handle(source.values)
+    return source.values.handle if source.frozen else tf_gradients.watched_handle(source.values)
 
 
 def table_attributes(sources: Sequence[Source]) -> Arguments:

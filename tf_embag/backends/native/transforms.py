@@ -6,7 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    tf_gradients,
+)
 from tf_embag.backends.options import FLOAT_TYPES
 
 _FIX = 'Compute them under `with tf_embag.backend("portable"):`.'
@@ -53,5 +55,5 @@ def _table_gradient_of_each(
 for _prefix in ("Embag", "EmbagDirect"):
     tf.RegisterGradient(f"{_prefix}TableGrad")(_no_second_derivative)
     tf.RegisterGradient(f"{_prefix}WeightsGrad")(_no_second_derivative)
-    _internals.register_forward_derivative(f"{_prefix}Lookup", _no_forward_derivative)
-    _internals.register_vectorized(f"{_prefix}TableGrad", _table_gradient_of_each)
+    tf_gradients.register_forward_derivative(f"{_prefix}Lookup", _no_forward_derivative)
+    tf_gradients.register_vectorized(f"{_prefix}TableGrad", _table_gradient_of_each)

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    tf_functions,
+)
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Groups:
     @classmethod
     def of(cls, ids: tf.Tensor, table_rows: int | None) -> Groups:
         dynamic = tf.executing_eagerly() or ids.shape[0] is None
-        if dynamic and not _internals.tracing_for_xla():
+        if dynamic and not tf_functions.tracing_for_xla():
             # Several times faster than a sort, and XLA can still compile it if it must.
             rows, group_of_id = tf.unique(ids)
             return cls(rows, group_of_id, None)

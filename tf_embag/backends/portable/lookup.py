@@ -6,7 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _assertions, _internals
+from tf_embag import _assertions
+from tf_embag._internals import (
+    tf_functions,
+    tf_gradients,
+)
 from tf_embag.backends import ordering
 from tf_embag.backends.portable.clipping import clip_rows
 from tf_embag.backends.portable.grouping import Groups
@@ -58,7 +62,7 @@ def _split_like(ids: list[tf.Tensor], rows: tf.Tensor) -> list[tf.Tensor]:
     if len(ids) == 1:
         return [rows]
     sizes = [tf.size(one) for one in ids]
-    if not _internals.tracing_for_xla() or all(one.shape[0] is not None for one in ids):
+    if not tf_functions.tracing_for_xla() or all(one.shape[0] is not None for one in ids):
         return tf.split(rows, sizes)
     # XLA cannot split at sizes that it learns only while running, as in a TPU's short last batch.
     # The reshape turns the gather's IndexedSlices gradient into a dense one.
@@ -91,12 +95,14 @@ def _rows(source: Source, ids: tf.Tensor, kept: tf.Tensor) -> tf.Tensor:
     if options.max_norm is None:
         return rows
     clipped = clip_rows(rows, options.max_norm, options.norm_type)
-    return clipped if source.clip_gradient else _internals.with_gradient(clipped, rows, _unchanged)
+    return (
+        clipped if source.clip_gradient else tf_gradients.with_gradient(clipped, rows, _unchanged)
+    )
 
 
 def zeros_with_gradient_of(values: tf.Tensor) -> tf.Tensor:
     """What `"backward_pass_only"` gives."""
-    return _internals.with_gradient(tf.zeros_like(values), values, _unchanged)
+    return tf_gradients.with_gradient(tf.zeros_like(values), values, _unchanged)
 
 
 def _unchanged(upstream: Any) -> Any:
@@ -115,7 +121,7 @@ def _merge_gradients(source: Source, ids: tf.Tensor, kept: tf.Tensor, rows: tf.T
             sums /= tf.cast(tf.maximum(uses, 1), sums.dtype)[:, None]
         return sums
 
-    return _internals.with_gradient(rows, rows, gradient)
+    return tf_gradients.with_gradient(rows, rows, gradient)
 
 
 def _combine(feature: Lookup, screened: Screened, rows: tf.Tensor) -> tf.Tensor:
@@ -141,4 +147,4 @@ def _combine(feature: Lookup, screened: Screened, rows: tf.Tensor) -> tf.Tensor:
 def _sum_by_bag(rows: tf.Tensor, bag: tf.Tensor, bags: tf.Tensor) -> tf.Tensor:
     """A segment sum. The stock gradient makes a second pass to clear negative segments."""
     sums = tf.math.unsorted_segment_sum(rows, bag, bags)
-    return _internals.with_gradient(sums, rows, lambda g: tf.gather(tf.convert_to_tensor(g), bag))
+    return tf_gradients.with_gradient(sums, rows, lambda g: tf.gather(tf.convert_to_tensor(g), bag))

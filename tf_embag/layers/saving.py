@@ -8,7 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    keras_files,
+    keras_optimizers,
+)
 from tf_embag._weak import ByIdentity
 from tf_embag.lookup.plan import Plan
 from tf_embag.tables import optimizer_state
@@ -59,7 +62,7 @@ def load(layer_name: str, plan: Plan, entries: Any) -> None:
                 f"'{weights.name}' has the shape {weights.shape}, but the file holds {shape}. Give "
                 "the feature the max_length that it was saved with."
             )
-    if not errors or _internals.skipping_mismatches():
+    if not errors or keras_files.skipping_mismatches():
         plan.stores.load(entries, tables)
         for weights in position_weights:
             weights.assign(entries[weights.name])
@@ -106,13 +109,13 @@ def _trainable_weights(plan: Plan) -> dict[str, Any]:
 
 def _warn_if_state_is_misplaced(layer_name: str, plan: Plan, entries: Any) -> None:
     """Keras's own optimizers load their state by position, and offer no way to change that."""
-    optimizer, weights = _internals.optimizer_being_loaded(), _trainable_weights(plan)
+    optimizer, weights = keras_files.optimizer_being_loaded(), _trainable_weights(plan)
     if optimizer is None or ORDER not in set(entries.keys()):
         return
     order = json.loads(np.asarray(entries[ORDER]).tobytes())
     for saved, (name, weight) in zip(order, weights.items(), strict=False):
         own = None if saved == name else optimizer_state.optimizer_of(weight, optimizer)
-        if own is None or isinstance(own, _internals.OptimizerHooks):
+        if own is None or isinstance(own, keras_optimizers.OptimizerHooks):
             continue
         if optimizer_state.slots_of([weight], own):
             warnings.warn(

@@ -15,21 +15,25 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    keras_files,
+    keras_layers,
+    keras_optimizers,
+)
+from tf_embag.keys.map_state import MapState
 from tf_embag.layers import Tokenizer
 from tf_embag.layers.base import BagLayer
-from tf_embag.optimizers import files as optimizer_files
+from tf_embag.optimizers import saving as optimizer_files
 from tf_embag.optimizers.split import Split
 from tf_embag.retraining import naming
 from tf_embag.retraining.rows import Rows, VariableRows, rows_of
 from tf_embag.tables import key_saving, outline
-from tf_embag.tables.key_state import MapState
 from tf_embag.tables.store import Store
 
 _CONFIG, _WEIGHTS = "config.json", "model.weights.h5"
 
 
-class Source:
+class EarlierModel:
     """A model in memory. Its values are read through these methods, never from its variables."""
 
     def __init__(self, model: keras.Layer) -> None:
@@ -52,20 +56,20 @@ class Source:
         return True
 
 
-class _FileSource(Source):
+class _EarlierFile(EarlierModel):
     """`model` has the saved model's structure and dense weights. The rest stays in the file."""
 
     def __init__(self, model: keras.Layer, file: h5py.File) -> None:
         super().__init__(model)
         self._saved: dict[int, _Dataset] = {}  # by variable
         self._entries: dict[int, _Entries] = {}  # by store
-        for path, part in _internals.parts_by_path(model):
+        for path, part in keras_files.parts_by_path(model):
             entries = _Entries(file, path)
             if isinstance(part, keras.optimizers.Optimizer):
                 self._find_state(part, entries)
             elif isinstance(part, BagLayer) and part.built:
                 self._find_tables(part, entries)
-            elif isinstance(part, keras.Layer) and _internals.own_weights(part):
+            elif isinstance(part, keras.Layer) and keras_layers.own_weights(part):
                 part.load_own_variables(entries)
             elif len(entries) and isinstance(part, keras.Layer) and not isinstance(part, Tokenizer):
                 raise ValueError(
@@ -101,7 +105,7 @@ class _FileSource(Source):
         """A file whose entries are not those of this optimizer has no state that can be used."""
         if isinstance(optimizer, Split) and "0" in entries:
             optimizer.load_own_variables(entries)  # which tells it where its inner ones are
-            wanted, fits = {"0": _internals.step_counter(optimizer)}, True
+            wanted, fits = {"0": keras_optimizers.step_counter(optimizer)}, True
         elif optimizer_files.BY_NAME in entries:
             wanted = {key: x[0] for key, x in optimizer_files.variables_by_entry(optimizer).items()}
             fits = set(wanted) <= set(entries)
@@ -163,11 +167,11 @@ def _child(group: h5py.Group, name: str) -> Any:
 
 
 @contextlib.contextmanager
-def opened(source: Any, like: keras.Layer, custom_objects: Any) -> Iterator[Source]:
+def opened(source: Any, like: keras.Layer, custom_objects: Any) -> Iterator[EarlierModel]:
     """`like` lends its own classes, so that a model's classes need not be registered."""
     if not isinstance(source, str | os.PathLike):
         naming.check_built(source, "source, unless it is the path of a .keras file,")
-        yield Source(source)
+        yield EarlierModel(source)
         return
     classes = [type(layer) for layer in naming.layers_of(like)]
     own = {x.__name__: x for x in classes if x.__module__.partition(".")[0] != "keras"}
@@ -175,10 +179,10 @@ def opened(source: Any, like: keras.Layer, custom_objects: Any) -> Iterator[Sour
     with tempfile.TemporaryDirectory(prefix="tf_embag-") as scratch:
         config = _unpack(os.fspath(source), scratch)
         with outline.outlining():
-            model = _internals.model_from_config(config, own | dict(custom_objects or {}))
+            model = keras_files.model_from_config(config, own | dict(custom_objects or {}))
             naming.check_built(model, "The saved model")
         with h5py.File(os.path.join(scratch, _WEIGHTS), "r") as file:
-            yield _FileSource(model, file)
+            yield _EarlierFile(model, file)
 
 
 def _unpack(path: str, scratch: str) -> str:

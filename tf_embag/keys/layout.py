@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tf_embag.ids.id_tensor import IdTensor
-from tf_embag.ids.keys import mix, top_bits
 from tf_embag.ids.limits import NO_ID
+from tf_embag.keys.hashing import mix, top_bits
 
 # An entry is a key, and a word of 32 bits of its last step, 2 of its row's state, and 30 of count.
 FREE, HELD, FRESH, IN_TRANSIT = range(4)

@@ -9,8 +9,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _internals
-from tf_embag.saving import converting
+from tf_embag._internals import (
+    tf_functions,
+)
+from tf_embag.exporting import converting
 
 try:
     from ai_edge_litert.tools import flatbuffer_utils
@@ -28,7 +30,7 @@ def convert(serve: Any, scratch: Path) -> bytes:
     tf.saved_model.save(root, os.fspath(scratch), signatures=serve)
     try:
         content = tf.lite.TFLiteConverter.from_saved_model(os.fspath(scratch)).convert()
-    except _internals.LiteConverterError as error:
+    except tf_functions.LiteConverterError as error:
         if missing := set(re.findall(r"'tf\.(\w+)' op is neither", str(error))):
             raise converting.unsupported(
                 serve, "litert", missing

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_embag.saving import converting
+from tf_embag.exporting import converting
 
 try:
     import onnx

@@ -7,17 +7,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    tf_functions,
+)
 from tf_embag.backends import library
-from tf_embag.backends.key_layout import KeyedTable, KeyFeature, MapVariables
 from tf_embag.backends.native.direct import id_arguments
 from tf_embag.ids.conversion import values_of
 from tf_embag.ids.id_tensor import IdTensor
+from tf_embag.keys.layout import KeyedTable, KeyFeature, MapVariables
 
 Rows = dict[IdTensor, tf.Tensor]  # for each tensor of keys, in the shape of its values
 
 for _op in ("EmbagFindKeys", "EmbagKeyVersions", "EmbagBeginUpdate", "EmbagSnapshot"):
-    _internals.register_read_only_op(_op)
+    tf_functions.register_read_only_op(_op)
 for _op in ("EmbagFindKeys", "EmbagAdmitKeys", "EmbagDrawRows", "EmbagSnapshot"):
     tf.no_gradient(_op)
 

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from tf_embag import _assertions
 from tf_embag._graphs import IdUse
+from tf_embag.exporting.signatures import Signature, take_apart
 from tf_embag.ids.limits import NO_ID
-from tf_embag.saving.signatures import Signature, take_apart
 
 # Ops through which padding reaches a lookup as it was.
 _KEEPS_VALUES = {"Identity", "Cast", "EnsureShape", "Reshape", "ExpandDims", "Squeeze", "Pack"}

@@ -11,14 +11,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_embag import _internals
 from tf_embag._arguments import check_choice
 from tf_embag._graphs import PYTHON_OPS, exporting, op_types, watching_ids
+from tf_embag._internals import (
+    keras_layers,
+    keras_weights,
+    tf_functions,
+)
 from tf_embag.backends import choice
+from tf_embag.exporting import converting, staging
+from tf_embag.exporting.examples import Roles, parsing_signature
+from tf_embag.exporting.signatures import Signature
 from tf_embag.retraining.contents import Contents
-from tf_embag.saving import converting, staging
-from tf_embag.saving.examples import Roles, parsing_signature
-from tf_embag.saving.signatures import Signature
 
 _FORMATS = ("saved_model", "litert", "onnx")
 
@@ -106,7 +110,7 @@ def _by_device(on_cpu: Any, elsewhere: Any) -> Any:
     """
 
     def serve(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-        return _internals.run_by_device(
+        return tf_functions.run_by_device(
             {"CPU": lambda: on_cpu(*tensors)}, lambda: elsewhere(*tensors)
         )
 
@@ -121,12 +125,12 @@ def _write_converted(signature: Signature, file: Path, format: str) -> None:
     converting.check(serve, format)
     _check_ops(serve.graph, portable=True)
     if format == "litert":
-        from tf_embag.saving import litert  # each needs its extra
+        from tf_embag.exporting import litert  # each needs its extra
 
         with staging.scratch(file.parent) as scratch:
             content = litert.convert(serve, scratch)
     else:
-        from tf_embag.saving import onnx
+        from tf_embag.exporting import onnx
 
         content = onnx.convert(serve)
     staging.write_file(file, content)
@@ -188,9 +192,9 @@ def _state(model: keras.Layer, serve: tf.types.experimental.ConcreteFunction) ->
     """The variables, lookup tables and assets. The model itself would bring its optimizer."""
     held = [
         part
-        for layer in _internals.all_layers(model)  # TensorFlow's walk misses layers in lists
+        for layer in keras_layers.all_layers(model)  # TensorFlow's walk misses layers in lists
         for part in tf.train.TrackableView(layer).descendants()
         if isinstance(part, tf.saved_model.experimental.TrackableResource | tf.saved_model.Asset)
     ]
-    parts = [*map(_internals.unwrap, model.variables), *serve.variables, *held]
+    parts = [*map(keras_weights.unwrap, model.variables), *serve.variables, *held]
     return list({id(part): part for part in parts}.values())

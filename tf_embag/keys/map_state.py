@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_embag.backends import key_layout
-from tf_embag.backends.key_layout import COUNTERS, LINE_WORDS
-from tf_embag.ids.keys import spread, top_bits
-from tf_embag.tables.keys import Keys
+from tf_embag.keys import layout
+from tf_embag.keys.hashing import spread, top_bits
+from tf_embag.keys.layout import COUNTERS, LINE_WORDS
+from tf_embag.keys.settings import Keys
 
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
 
 
 class MapState(NamedTuple):
     entries: np.ndarray  # int64 [rows, 2], beside the table's rows; zeros for a row without a key
-    counters: np.ndarray  # int64: key_layout.COUNTERS, and then the number of oov_buckets
+    counters: np.ndarray  # int64: layout.COUNTERS, and then the number of oov_buckets
     waiting: np.ndarray  # int32 [blocks, 16]: the counts of keys that have no row yet
     samples: np.ndarray  # [n, width], from which new rows take their values
 
@@ -93,12 +93,12 @@ def _highest_counts(cells: np.ndarray) -> np.ndarray:
 
 def _survivors(state: MapState, evict: str | None, capacity: int) -> np.ndarray:
     """The rows of the keys that the policy keeps. Without eviction, those are the first rows."""
-    rows = np.flatnonzero(key_layout.have_keys(state.entries))
+    rows = np.flatnonzero(layout.have_keys(state.entries))
     if len(rows) <= capacity or evict is None:
         return rows[:capacity]
-    ranks = [key_layout.ages_of(state.entries[rows], state.counter("steps"))]
+    ranks = [layout.ages_of(state.entries[rows], state.counter("steps"))]
     if evict == "lfu":
-        ranks.append(-key_layout.counts_of(state.entries[rows]))
+        ranks.append(-layout.counts_of(state.entries[rows]))
     return np.sort(rows[np.lexsort(ranks)[:capacity]])
 
 

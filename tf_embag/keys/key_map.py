@@ -11,20 +11,20 @@ import numpy as np
 import tensorflow as tf
 
 from tf_embag._arguments import check_count
-from tf_embag.backends import key_layout, library
+from tf_embag.backends import library
 from tf_embag.backends.choice import is_native
-from tf_embag.backends.key_layout import COUNTERS, KeyedTable, KeyFeature, MapVariables
-from tf_embag.backends.native import keys as native
-from tf_embag.backends.portable import keys as portable
 from tf_embag.ids.conversion import encode_keys, map_values, values_of
 from tf_embag.ids.id_tensor import IdTensor
-from tf_embag.ids.keys import spread
 from tf_embag.ids.limits import NO_ID
-from tf_embag.tables import key_state
-from tf_embag.tables.key_state import MapState
-from tf_embag.tables.keys import Keys
+from tf_embag.keys import layout, map_state
+from tf_embag.keys import ops as native
+from tf_embag.keys import stock_search as portable
+from tf_embag.keys.hashing import spread
+from tf_embag.keys.layout import COUNTERS, KeyedTable, KeyFeature, MapVariables
+from tf_embag.keys.map_state import MapState
+from tf_embag.keys.settings import Keys
 
-_COUNTER_PLACES = np.arange(len(COUNTERS)) + key_layout.FIRST_COUNTER
+_COUNTER_PLACES = np.arange(len(COUNTERS)) + layout.FIRST_COUNTER
 
 
 class MapShard(NamedTuple):
@@ -67,7 +67,7 @@ class KeyMap:
             first = self.shards[-1].rows.stop if self.shards else 0
             rows = range(first, first + own.entries.shape[0])
             self.shards.append(MapShard(own, variables[f"samples_{i}"], rows))
-        self.waiting_blocks = key_state.waiting_blocks(keys, self.shards[-1].rows.stop)
+        self.waiting_blocks = map_state.waiting_blocks(keys, self.shards[-1].rows.stop)
 
     def __len__(self) -> int:
         return self.stats()["held"]
@@ -148,7 +148,7 @@ class KeyMap:
 
     def version(self) -> np.ndarray:
         # Each shard's version and steps, for `changed_since`.
-        places = [key_layout.VERSION, key_layout.FIRST_COUNTER]
+        places = [layout.VERSION, layout.FIRST_COUNTER]
         return np.array([tf.gather(shard.variables.control, places) for shard in self.shards])
 
     def changed_since(self, earlier: np.ndarray, used: bool = False) -> np.ndarray:
@@ -159,7 +159,7 @@ class KeyMap:
             own = (last - np.uint32((version + 1) % 2**32)).view(np.int32) >= 0
             if used:
                 entries = np.asarray(shard.variables.entries.read_value_no_copy())
-                own |= key_layout.have_keys(entries) & ((entries[:, 1] - steps).astype("i4") >= 0)
+                own |= layout.have_keys(entries) & ((entries[:, 1] - steps).astype("i4") >= 0)
             changed.append(shard.rows.start + np.flatnonzero(own))
         return np.concatenate(changed)
 
@@ -174,7 +174,7 @@ class KeyMap:
     ) -> None:
         # No reader finds a row that changes hands while `write_values` runs.
         old = self.read_entries(rows)
-        had, has = key_layout.have_keys(old), key_layout.have_keys(entries)
+        had, has = layout.have_keys(old), layout.have_keys(entries)
         stays = had & has & (old[:, 0] == entries[:, 0])
         self.remove(np.concatenate([old[had & ~stays, 0], entries[has & ~stays, 0]]))
         write_values()
@@ -196,7 +196,7 @@ class KeyMap:
 
     def remove_all(self) -> None:
         entries = self.read_entries(np.arange(self.shards[-1].rows.stop))
-        self.remove(entries[key_layout.have_keys(entries), 0])
+        self.remove(entries[layout.have_keys(entries), 0])
 
     def state(self, entries: bool = True, values: Sequence[MapVariables] = ()) -> MapState:
         # From the variables, or from a snapshot of their `values`.
@@ -207,7 +207,7 @@ class KeyMap:
         return MapState(
             np.concatenate(parts or [np.zeros((0, 2), np.int64)]),
             np.append(counters, self._keys.oov_buckets),
-            key_state.join_waiting(waiting, self._bounds(), self.waiting_blocks),
+            map_state.join_waiting(waiting, self._bounds(), self.waiting_blocks),
             np.asarray(self.shards[0].samples),
         )
 
@@ -235,7 +235,7 @@ class KeyMap:
 
     def _set_counts(self, state: MapState) -> None:
         self.set_stats({name: state.counter(name) for name in COUNTERS})
-        blocks = key_state.blocks_of_shards(self._bounds(), self.waiting_blocks)
+        blocks = map_state.blocks_of_shards(self._bounds(), self.waiting_blocks)
         for shard, own in zip(self.shards, blocks, strict=True):
             waiting = np.zeros(shard.variables.waiting.shape, np.int32)
             if len(state.waiting) == self.waiting_blocks > 0:
@@ -246,21 +246,21 @@ class KeyMap:
         # Holds the keys of another table from now on. Returns the old row of each row, or -1.
         shared = self._keys.oov_buckets
         own_rows = [shard.rows[max(shared - shard.rows.start, 0) :] for shard in self.shards]
-        remap, bounds = key_state.arrange(state, self._keys, own_rows)
+        remap, bounds = map_state.arrange(state, self._keys, own_rows)
         if len(self.shards) > 1:
             self._variables["bounds"].assign(bounds)
-        dropped = np.count_nonzero(key_layout.have_keys(state.entries))
+        dropped = np.count_nonzero(layout.have_keys(state.entries))
         for shard, own, (version, _) in zip(self.shards, own_rows, self.version(), strict=True):
             old_rows = remap[shard.rows.start : shard.rows.stop]
             entries = np.where(old_rows[:, None] < 0, 0, state.entries[old_rows])
-            held = np.count_nonzero(key_layout.have_keys(entries))
+            held = np.count_nonzero(layout.have_keys(entries))
             dropped -= held
-            states, shared_here = key_layout.states_of(entries), len(shard.rows) - len(own)
+            states, shared_here = layout.states_of(entries), len(shard.rows) - len(own)
             variables = shard.variables
             variables.entries.assign(entries)
-            variables.buckets.assign(key_layout.build_buckets(entries))
+            variables.buckets.assign(layout.build_buckets(entries))
             variables.versions.assign(np.full(len(entries), version + 1).astype(np.int32))
-            variables.control.assign(key_layout.build_control(states, shared_here, version + 1))
+            variables.control.assign(layout.build_control(states, shared_here, version + 1))
         counters = state.counters.copy()
         counters[COUNTERS.index("evicted")] += dropped
         self._set_counts(state._replace(counters=counters))

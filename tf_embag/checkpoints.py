@@ -8,7 +8,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    keras_layers,
+    keras_weights,
+    tf_checkpoints,
+    tf_variables,
+)
 from tf_embag.distribute import shards
 from tf_embag.layers import EmbeddingBagCollection, Tokenizer
 from tf_embag.layers.base import BagLayer
@@ -40,7 +45,7 @@ def checkpoint(model: keras.Layer, optimizer: Any = None) -> tf.train.Checkpoint
     if not model.built:
         raise ValueError(f"'{model.name}' has no variables yet: call it on a batch, or build it.")
     layout = _Layout(model, built_optimizer(model, optimizer))
-    return _internals.LiveCheckpoint(layout.current, layout.note_changes)
+    return tf_checkpoints.LiveCheckpoint(layout.current, layout.note_changes)
 
 
 class _Layout:
@@ -62,7 +67,7 @@ class _Layout:
     def _arrange(self) -> None:
         self._variables = self._model.variables
         self._sharded: dict[int, Any] = {}
-        layers = _internals.all_layers(self._model)
+        layers = keras_layers.all_layers(self._model)
         plans = {one: one.plan() for one in layers if isinstance(one, BagLayer) and one.built}
         keyed = [keyed_checkpoints(one.stores.values(), self._optimizer) for one in plans.values()]
         self._keyed = [table for own in keyed for table in own.values()]
@@ -73,8 +78,8 @@ class _Layout:
             saved["optimizer_state"] = self._optimizer_state(self._optimizer)
             # Release 0.1.0 wrote all of an optimizer's variables as one list.
             released["optimizer"] = self._join_all(by_position(self._optimizer))
-        self._saved = {name: _internals.trackable(part) for name, part in saved.items()}
-        self._released = {name: _internals.trackable(part) for name, part in released.items()}
+        self._saved = {name: tf_checkpoints.trackable(part) for name, part in saved.items()}
+        self._released = {name: tf_checkpoints.trackable(part) for name, part in released.items()}
 
     def _model_state(self, layers: list[Any], plans: Mapping[Any, Any]) -> dict[str, Any]:
         collections = [one for one in layers if isinstance(one, EmbeddingBagCollection)]
@@ -120,9 +125,9 @@ class _Layout:
 
     def _join(self, parts: Sequence[Any]) -> Any:
         """The TensorFlow variable of a weight or slot. Shards are one, to restore in any number."""
-        variables = [_internals.unwrap(part) for part in parts]
+        variables = [keras_weights.unwrap(part) for part in parts]
         if len(variables) == 1:
             return variables[0]
         if id(variables[0]) not in self._sharded:
-            self._sharded[id(variables[0])] = _internals.ShardedVariable(variables)
+            self._sharded[id(variables[0])] = tf_variables.ShardedVariable(variables)
         return self._sharded[id(variables[0])]

@@ -6,14 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag.backends import key_layout
-from tf_embag.backends.key_layout import SLOTS, MapVariables
-from tf_embag.ids.keys import mix, top_bits
 from tf_embag.ids.limits import NO_ID
+from tf_embag.keys import layout
+from tf_embag.keys.hashing import mix, top_bits
+from tf_embag.keys.layout import SLOTS, MapVariables
 
 
 def version(variables: MapVariables) -> tf.Tensor:
-    return tf.gather(variables.control, [key_layout.VERSION])
+    return tf.gather(variables.control, [layout.VERSION])
 
 
 def find(
@@ -47,7 +47,7 @@ def _search(variables: MapVariables, keys: tf.Tensor) -> tf.Tensor:
         seekers = tf.gather(sought, matches[:, 0])
         entries = tf.gather(variables.entries, candidates)
         state = tf.bitwise.bitwise_and(top_bits(entries[:, 1], 32), 3)
-        has_key = tf.equal(state, key_layout.HELD) | tf.equal(state, key_layout.FRESH)
+        has_key = tf.equal(state, layout.HELD) | tf.equal(state, layout.FRESH)
         right = tf.where(has_key & tf.equal(entries[:, 0], tf.gather(keys, seekers)))
         rows = tf.tensor_scatter_nd_update(
             rows, tf.gather(seekers, right), tf.gather_nd(candidates, right)
@@ -58,7 +58,7 @@ def _search(variables: MapVariables, keys: tf.Tensor) -> tf.Tensor:
     start = (
         tf.fill(tf.shape(keys), tf.constant(NO_ID, tf.int64)),
         tf.range(tf.size(keys, tf.int64)),
-        key_layout.home_bucket(hashes, count),
+        layout.home_bucket(hashes, count),
     )
     return tf.while_loop(
         lambda rows, sought, at: tf.size(sought) > 0,

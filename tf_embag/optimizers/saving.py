@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tf_embag import _internals
+from tf_embag._internals import (
+    keras_files,
+)
 from tf_embag.tables.optimizer_state import saved_state
 from tf_embag.tables.store import store_of
 
@@ -62,13 +64,13 @@ def load(optimizer: Any, entries: Any, on_loaded: Callable[[list[Any]], None]) -
             f"'{shards[0].name}' has the shape {_joined_shape(shards)}, but the file holds "
             f"{values.shape}."
         )
-        if not _internals.skipping_mismatches():
+        if not keras_files.skipping_mismatches():
             break
     on_loaded(loaded)
     if not errors:
         return
     problem = f"The state of optimizer '{optimizer.name}' does not fit: {' '.join(errors)}"
-    if not _internals.skipping_mismatches():
+    if not keras_files.skipping_mismatches():
         raise ValueError(
             f"{problem} Build the model as it was saved, or pass skip_mismatch=True to load the "
             "rest."
@@ -79,7 +81,7 @@ def load(optimizer: Any, entries: Any, on_loaded: Callable[[list[Any]], None]) -
 
 def _slots_of_skipped_tables(optimizer: Any) -> set[int]:
     """Their state may fit all the same: row-wise state does, whatever the table's width."""
-    weights = optimizer.known_variables() if _internals.skipping_mismatches() else ()
+    weights = optimizer.known_variables() if keras_files.skipping_mismatches() else ()
     skipped = [one for one in weights if (store := store_of(one)) and store.skipped]
     return {id(slot) for one in skipped for slot in optimizer.slots_for(one).values()}
 

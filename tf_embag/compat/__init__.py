@@ -1,0 +1,1 @@
+"""Code that only opens the files of earlier releases."""

@@ -1,0 +1,1 @@
+"""Exports for serving: SavedModels, LiteRT files and ONNX files."""
