@@ -163,7 +163,11 @@ def test_a_signature_lists_keras_s_arguments_with_their_defaults(name):
         parameters = inspect.signature(getattr(module, name)).parameters.values()
         return [(one.name, one.default) for one in parameters if one.name not in ("seed", "name")]
 
-    assert defaults(optimizers) == defaults(keras.optimizers)
+    changed = {
+        "Adagrad": {"learning_rate": 0.01, "initial_accumulator_value": 0.0, "epsilon": 1e-20},
+        "Ftrl": {"learning_rate": 0.01, "initial_accumulator_value": None},
+    }.get(name, {})
+    assert defaults(optimizers) == list((dict(defaults(keras.optimizers)) | changed).items())
     assert getattr(optimizers, name)(0.5, seed=3).get_config()["seed"] == 3
 
 

@@ -80,7 +80,12 @@ TABLES = {
     "unpooled": (
         {"combiner": None},
         "Ftrl",
-        {"l1_regularization_strength": 0.1, "l2_regularization_strength": 0.2, "beta": 0.3},
+        {
+            "initial_accumulator_value": 0.1,
+            "l1_regularization_strength": 0.1,
+            "l2_regularization_strength": 0.2,
+            "beta": 0.3,
+        },
     ),
     "frozen": ({"combiner": "mean", "trainable": False}, None, {}),
 }

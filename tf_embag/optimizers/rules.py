@@ -62,18 +62,20 @@ class SGD(RowOptimizer, keras.optimizers.SGD):
 class Adagrad(RowOptimizer, keras.optimizers.Adagrad):
     """`keras.optimizers.Adagrad`, which for a sparse gradient moves only the touched rows.
 
-    Takes Keras's arguments, and `seed` for the stochastic rounding of half-precision tables.
+    Takes Keras's arguments, and `seed` for the stochastic rounding of half-precision tables. The
+    defaults are PyTorch's, because Keras's hardly move a table whose gradients are averaged over a
+    large batch. `epsilon` is added under the square root, so 1e-20 stands for PyTorch's 1e-10.
 
     ```python
-    model.compile(tf_embag.optimizers.Adagrad(0.05, initial_accumulator_value=0.0), "mse")
+    model.compile(tf_embag.optimizers.Adagrad(0.05), "mse")
     ```
     """
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
-        initial_accumulator_value: float = 0.1,
-        epsilon: float = 1e-7,
+        learning_rate: Any = 0.01,
+        initial_accumulator_value: float = 0.0,
+        epsilon: float = 1e-20,
         weight_decay: float | None = None,
         clipnorm: float | None = None,
         clipvalue: float | None = None,
@@ -104,9 +106,30 @@ class RowwiseAdagrad(Adagrad):
     For a row's gradient `g`: `h += mean(g²)`, then `w -= rate * g / (sqrt(h) + epsilon)`. The
     state is a vector, where Adagrad's is as large as the table. Dense layers get plain Adagrad.
 
-    It takes the arguments of `Adagrad`. Pass `initial_accumulator_value=0.0` to start as FBGEMM
-    does: with Keras's default of 0.1, the small gradients of a table hardly move its rows.
+    It takes the arguments of `Adagrad`. The default `epsilon` is 1e-10, as in PyTorch, because this
+    rule adds it after taking the square root.
     """
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.01,
+        initial_accumulator_value: float = 0.0,
+        epsilon: float = 1e-10,
+        weight_decay: float | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        loss_scale_factor: float | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str | None = None,
+        *,
+        seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**_given(locals()))
 
     def rule(self) -> tuple[str, Sequence[str]]:
         return "rowwise_adagrad", ["accumulator"]
@@ -201,13 +224,17 @@ class Ftrl(RowOptimizer, keras.optimizers.Ftrl):
     """`keras.optimizers.Ftrl`, which for a sparse gradient moves only the touched rows.
 
     Takes Keras's arguments, and `seed` for the stochastic rounding of half-precision tables.
+
+    By default it takes the steps of `Adagrad`: the rate is 0.01, and the accumulators start at
+    1e-20. They start at Keras's 0.1 with `l2_shrinkage_regularization_strength`, or with a
+    `learning_rate_power` below -0.5, where a smaller start would make the first steps huge.
     """
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: Any = 0.01,
         learning_rate_power: float = -0.5,
-        initial_accumulator_value: float = 0.1,
+        initial_accumulator_value: float | None = None,
         l1_regularization_strength: float = 0.0,
         l2_regularization_strength: float = 0.0,
         l2_shrinkage_regularization_strength: float = 0.0,
@@ -226,6 +253,11 @@ class Ftrl(RowOptimizer, keras.optimizers.Ftrl):
         seed: int = 0,
         **kwargs: Any,
     ) -> None:
+        if initial_accumulator_value is None:
+            # Not zero, because the rule divides by it where a gradient is zero.
+            initial_accumulator_value = 1e-20
+            if l2_shrinkage_regularization_strength or learning_rate_power < -0.5:
+                initial_accumulator_value = 0.1
         super().__init__(**_given(locals()))
 
     def rule(self) -> tuple[str, Sequence[str]]:
