@@ -44,6 +44,7 @@ class KeyedTable:
     evict: str | None = None
     min_count: int = 1
     waiting_blocks: int = 0  # over all shards
+    waiting: Any = None  # the counts, which only a call that admits takes in place of the map's
 
 
 class KeyFeature(NamedTuple):

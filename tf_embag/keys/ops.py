@@ -46,8 +46,9 @@ def admit(
 ) -> tuple[Rows, list[tuple[tf.Tensor, tf.Tensor]]]:
     """The rows, and for each map the rows that it has set aside, with their entries."""
     mapped = [table for table in tables if table.map is not None]
+    counting = [table.map._replace(waiting=table.waiting) for table in tables if table.map]
     rows, new_rows, new_entries = library.ops().embag_admit_keys(
-        **_arguments(tables, features),
+        **_arguments(tables, features) | {"maps": handles(*counting)},
         trainer=trainer,
         M=len(mapped),
         evictions=[table.evict or "none" for table in mapped],

@@ -11,15 +11,15 @@ from tf_embag._internals import (
     tf_gradients,
 )
 from tf_embag.backends.choice import is_native
-from tf_embag.distribute import replicas, shards
+from tf_embag.distribute import replicas
 from tf_embag.ids.bags import Bags
 from tf_embag.ids.id_tensor import IdTensor
 from tf_embag.ids.limits import NO_ID
 from tf_embag.keys import ops as native
 from tf_embag.keys.hashing import hashed_rows
 from tf_embag.keys.layout import KeyedTable
+from tf_embag.keys.table_keys import TableKeys
 from tf_embag.lookup.row_inputs import KeyInputs
-from tf_embag.tables.keyed_store import KeyedStore
 from tf_embag.tables.store import Store
 
 Rows = list[tf.Tensor]  # for each of `KeyInputs.values()`
@@ -37,9 +37,9 @@ class KeyRoute(Protocol):
 def route_for(keys: KeyInputs, stores: Mapping[str, Store], stock: bool = False) -> KeyRoute:
     """`stores` has each feature's store. With `stock`, keys are hashed in stock ops."""
     own = [stores[name] for name in keys.tables]
-    mapped = [store for store in own if isinstance(store, KeyedStore)]
+    mapped = [store.keys for store in own if store.keys is not None]
     devices = {store.key_map.shards[0].variables.entries.device for store in mapped}
-    served = any(shards.server_of(store.weights[0]) is not None for store in mapped)
+    served = any(store.is_served for store in mapped)
     return (_ByTable if stock or served or len(devices) > 1 else _AllAtOnce)(keys, own)
 
 
@@ -48,7 +48,7 @@ class _ByTable:
 
     def __init__(self, keys: KeyInputs, stores: Sequence[Store]) -> None:
         self._keys, self._stores = keys, stores
-        self._mapped = [store for store in stores if isinstance(store, KeyedStore)]
+        self._mapped = [store.keys for store in stores if store.keys is not None]
 
     def find(self, as_of: Any = None) -> tuple[Rows, Any]:
         counts = [len(store.key_map.shards) for store in self._mapped]
@@ -173,7 +173,7 @@ class _AllAtOnce(_ByTable):
         )
 
 
-def _admit(store: KeyedStore, keys: tf.Tensor) -> tf.Tensor:
+def _admit(store: TableKeys, keys: tf.Tensor) -> tf.Tensor:
     """Each process admits the keys of all replicas, once and in one order, so maps stay alike."""
     if not replicas.are_several():
         return store.admit(keys)

@@ -16,7 +16,6 @@ from tf_embag.ids.inputs import Inputs
 from tf_embag.lookup.key_routes import KeyRoute, Rows, route_for
 from tf_embag.lookup.row_inputs import KeyInputs
 from tf_embag.tables.feature import Feature
-from tf_embag.tables.keyed_store import KeyedStore
 from tf_embag.tables.store import Store
 from tf_embag.tables.store_set import StoreSet
 
@@ -34,7 +33,7 @@ class KeyStep:
         features, stores = self._keyed(inputs)
         if not features:
             return pool(inputs, False)
-        mapped = {name: x for name, x in stores.items() if isinstance(x, KeyedStore)}
+        mapped = {name: x for name, x in stores.items() if x.keys is not None}
         if export_graph() == "convertible":
             raise ValueError(
                 f"Table '{next(iter(stores.values())).table.name}' has keys=, and LiteRT and ONNX "

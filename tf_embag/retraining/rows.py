@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_embag._internals import (
     keras_weights,
 )
-from tf_embag.tables import key_rows
+from tf_embag.distribute import row_access
 from tf_embag.tables.store import Store
 
 # The most that is held, or sent to a server, at once. From 32 MiB, malloc maps new pages each time.
@@ -51,13 +51,13 @@ class VariableRows(Rows):
         self.dtype = np.dtype(self.shards[0].dtype.as_numpy_dtype)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        parts = [np.asarray(key_rows.read_rows(x, own)) for x, own, _ in self._by_shard(rows)]
+        parts = [np.asarray(row_access.read_rows(x, own)) for x, own, _ in self._by_shard(rows)]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def write(self, rows: np.ndarray, values: np.ndarray) -> None:
         values = values.astype(self.dtype, copy=False)
         for shard, own, places in self._by_shard(rows):
-            key_rows.write_rows([(shard, tf.constant(values[places]))], tf.constant(own))
+            row_access.write_rows([(shard, tf.constant(values[places]))], tf.constant(own))
 
     def _by_shard(self, rows: np.ndarray) -> Iterator[tuple[Any, np.ndarray, Any]]:
         """Each shard that has some of `rows`, its numbers for them, and their places in `rows`."""

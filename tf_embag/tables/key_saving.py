@@ -16,11 +16,10 @@ from tf_embag._internals import (
     tf_checkpoints,
 )
 from tf_embag.backends import library
-from tf_embag.distribute import replicas
+from tf_embag.distribute import replicas, row_access
 from tf_embag.keys import layout
 from tf_embag.keys.layout import MapVariables
 from tf_embag.keys.map_state import MapState
-from tf_embag.tables import key_rows
 
 if TYPE_CHECKING:
     from tf_embag.tables.keyed_store import KeyedStore
@@ -68,13 +67,13 @@ class Restoration:
         before = key_map.state().entries if unloaded and key_map.stats()["admitted"] else None
         self._old_rows = key_map.take_over(state)
         key_map.set_samples(state.samples)
-        key_rows.move_rows(store.shard_variables(), self._old_rows)
+        row_access.move_rows(store.shard_variables(), self._old_rows)
         for optimizer in self._loaded:
             self._move_slots(optimizer, self._old_rows)
         if before is not None:  # the file may hold no state for these optimizers
             has_other_key = before[:, 0] != state.entries[self._old_rows, 0]
             has_other_key |= layout.states_of(before) != layout.HELD
-            has_other_key[: store.keys.oov_buckets] = False
+            has_other_key[: store.settings.oov_buckets] = False
             for i, shard in enumerate(key_map.shards):
                 rows = np.flatnonzero(has_other_key[shard.rows.start : shard.rows.stop])
                 store.reset_slots(i, tf.constant(rows), unloaded)
@@ -86,7 +85,7 @@ class Restoration:
 
     def _move_slots(self, optimizer: Any, old_rows: np.ndarray) -> None:
         for shards in slots_by_name(self._store, optimizer).values():
-            key_rows.move_rows(shards, old_rows)
+            row_access.move_rows(shards, old_rows)
 
 
 class KeyedFiles:
@@ -192,7 +191,7 @@ def read_map(entries: Any, file_key: str) -> MapState:
 
 
 def check_counters(store: KeyedStore, counters: Any) -> None:
-    saved, own = int(counters[-1]), store.keys.oov_buckets
+    saved, own = int(counters[-1]), store.settings.oov_buckets
     if saved != own:
         raise ValueError(
             f"Table '{store.table.name}' has oov_buckets={own}, but was saved with {saved}. Build "

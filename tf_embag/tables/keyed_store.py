@@ -20,13 +20,13 @@ from tf_embag._internals import (
     tf_variables,
 )
 from tf_embag.backends import library
-from tf_embag.distribute import replicas, shards
-from tf_embag.ids.id_tensor import IdTensor
+from tf_embag.distribute import replicas, row_access, shards
 from tf_embag.keys import layout, map_state
 from tf_embag.keys import ops as native
 from tf_embag.keys.key_map import KeyMap
-from tf_embag.keys.layout import LINE_WORDS, KeyedTable, KeyFeature
+from tf_embag.keys.layout import LINE_WORDS
 from tf_embag.keys.settings import Keys
+from tf_embag.keys.table_keys import TableKeys
 from tf_embag.tables import key_rows
 from tf_embag.tables.key_saving import KeyedCheckpoint, KeyedFiles
 from tf_embag.tables.store import Store
@@ -52,17 +52,19 @@ class KeyedStore(VariableStore):
     ) -> None:
         super().__init__(layer, table, weight_name, quantized)
         assert isinstance(table.keys, Keys)
-        self.keys = table.keys
+        self.settings = table.keys
         self.map_weights = self._add_map(layer)
         variables = {
             name: keras_weights.unwrap(weight) for name, weight in self.map_weights.items()
         }
-        self.key_map = KeyMap(variables, self.keys, self._wipe)
+        self.key_map = KeyMap(variables, self.settings, self._wipe)
         # For each optimizer, its slots by shard and name.
         self.key_slots: weakref.WeakKeyDictionary[Any, dict[tuple[int, str], Slot]]
         self.key_slots = weakref.WeakKeyDictionary()
         self.files = KeyedFiles(self)
-        self._admits = False  # whether a call that trains has run or been traced
+        self.keys = TableKeys(
+            table.name, self.key_map, table.keys, table.left_out_key, self.shard_variables
+        )
         self._guard = _Guard(table.name, self.weights)
 
     def shard_variables(self) -> list[Any]:
@@ -70,39 +72,6 @@ class KeyedStore(VariableStore):
 
     def shard_of(self, weight: Any) -> int:
         return [id(one) for one in self.weights].index(id(weight))
-
-    def keyed_table(self, shard: int = 0) -> KeyedTable:
-        """One shard, for the backends. With several, the caller hashes the keys without a row."""
-        return KeyedTable(
-            self.key_map.shards[shard].variables,
-            self.keys.oov_buckets if len(self.weights) == 1 else 0,
-            self.table.left_out_key,
-            self.keys.evict,
-            self.keys.min_count,
-            self.key_map.waiting_blocks,
-        )
-
-    def admit(self, keys: tf.Tensor) -> tf.Tensor:
-        """Counts a vector of keys, and gives rows to those that are due one. Returns the rows."""
-        parts, join = self.key_map.divide(keys)
-        found, trainer = [], self._trainer()
-        for i, (shard, part) in enumerate(zip(self.key_map.shards, parts, strict=True)):
-            tensor = IdTensor(part)
-            feature = KeyFeature(self.table.name, tensor, None, 0)
-            with shard.on_device():
-                rows, (reserved,) = native.admit([self.keyed_table(i)], [feature], trainer, True)
-            self.give_rows(i, *reserved)
-            found.append(rows[tensor])
-        return join(found)
-
-    def give_rows(self, shard: int, rows: tf.Tensor, entries: tf.Tensor) -> None:
-        """Draws the rows that the map has set aside, and only then lets lookups find them."""
-        self._admits, own = True, self.key_map.shards[shard]
-        with own.on_device():
-            values = library.ops().embag_draw_rows(own.samples.read_value_no_copy(), entries)
-        written = key_rows.write_rows([(self.shard_variables()[shard], values)], rows)
-        with own.on_device(), tf.control_dependencies(written):
-            library.ops().embag_place_keys(*native.handles(own.variables), rows, entries)
 
     def add_key_slot(self, optimizer: Any, weight: Any, name: str, slot: Slot) -> None:
         self.key_slots.setdefault(optimizer, {})[self.shard_of(weight), name] = slot
@@ -114,7 +83,7 @@ class KeyedStore(VariableStore):
     @contextlib.contextmanager
     def ending_step(self, weight: Any) -> Iterator[None]:
         """Goes around each update of one of the table's weights."""
-        if not self._admits:
+        if not self.keys.admits:
             warnings.warn(
                 f"Table '{self.table.name}' is being trained, but its layer has not been called "
                 "with training=True, so it admits no keys. Pass training=True, or give your "
@@ -137,11 +106,11 @@ class KeyedStore(VariableStore):
         table, writes = self.shard_variables()[shard], []
         for slot in self._slots_of(shard, optimizers):
             if slot.first_value is None:
-                values = tf.cast(key_rows.read_rows(table, rows), slot.variable.dtype)
+                values = tf.cast(row_access.read_rows(table, rows), slot.variable.dtype)
                 writes.append((slot.variable, values))
             elif not slot.pending:
                 writes.append(_filled(slot.variable, slot.first_value))
-        key_rows.write_rows(writes, rows)
+        row_access.write_rows(writes, rows)
 
     def file_keys(self) -> list[str]:
         return self.files.names()
@@ -164,7 +133,7 @@ class KeyedStore(VariableStore):
     def _wipe(self, shard: int, rows: tf.Tensor) -> list[Any]:
         # After `quantize`, the slots belong to a table that is gone, but must forget all the same.
         slots = [_filled(x.variable, x.first_value or 0) for x in self._slots_of(shard)]
-        return key_rows.write_rows([_filled(self.shard_variables()[shard], 0), *slots], rows)
+        return row_access.write_rows([_filled(self.shard_variables()[shard], 0), *slots], rows)
 
     def _trainer(self) -> Any:
         """Workers that share a server each have a running step of their own."""
@@ -174,7 +143,7 @@ class KeyedStore(VariableStore):
     def _add_map(self, layer: keras.Layer) -> dict[str, keras.Variable]:
         table, variables = self.table, self.shard_variables()
         samples = key_rows.draw_samples(table, variables[0], table.dtype or layer.variable_dtype)
-        blocks = map_state.waiting_blocks(self.keys, table.input_dim)
+        blocks = map_state.waiting_blocks(self.settings, table.input_dim)
         weights, capacities = {}, []
 
         def add(name: str, value: Any) -> None:
@@ -194,10 +163,12 @@ class KeyedStore(VariableStore):
 
         for i, shard in enumerate(variables):
             rows = shard.shape[0]
-            shared = min(max(self.keys.oov_buckets - shards.place(shard).first_row, 0), rows)
+            shared = min(max(self.settings.oov_buckets - shards.place(shard).first_row, 0), rows)
             capacities.append(rows - shared)
             # A shard's range of blocks may begin and end within one.
-            own_blocks = blocks * (rows - shared) // (table.input_dim - self.keys.oov_buckets) + 2
+            own_blocks = (
+                blocks * (rows - shared) // (table.input_dim - self.settings.oov_buckets) + 2
+            )
             with tf.device(_host_of(shard)):
                 add(f"entries_{i}", tf.zeros([rows, 2], tf.int64))
                 add(f"versions_{i}", tf.zeros([rows], tf.int32))

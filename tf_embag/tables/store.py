@@ -11,6 +11,7 @@ import numpy as np
 
 from tf_embag._weak import ByIdentity
 from tf_embag.backends.source import Source
+from tf_embag.keys.table_keys import TableKeys
 from tf_embag.quantization import row_bytes
 from tf_embag.tables import optimizer_state
 from tf_embag.tables.changes import Changes
@@ -34,6 +35,7 @@ class Store:
         self.weights: Sequence[keras.Variable] = ()
         self.changes = Changes(table.input_dim)
         self.skipped = False
+        self.keys: TableKeys | None = None
 
     @property
     def variable(self) -> Any:

@@ -1,0 +1,74 @@
+"""Reads, writes and moves chosen rows of a variable, in every copy and on its own device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_embag.backends import library
+from tf_embag.distribute import replicas
+
+_BLOCK_BYTES = 2**25
+
+
+def write_rows(writes: Sequence[tuple[Any, tf.Tensor]], rows: tf.Tensor) -> list[Any]:
+    """Writes the same distinct rows of every copy of each variable. One row may serve for all.
+
+    Returns the ops that later work must wait for.
+    """
+    by_device: dict[str, list[tuple[Any, tf.Tensor]]] = {}
+    for variable, values in writes:
+        for copy in replicas.copies_of(variable):
+            by_device.setdefault(copy.device, []).append((copy, values))
+    done = []
+    for device, own in by_device.items():
+        with tf.device(device):
+            if tf.DeviceSpec.from_string(device).device_type == "CPU" and not library.PROBLEM:
+                handles = [copy.handle for copy, _ in own]
+                done.append(library.ops().embag_write_rows(handles, rows, [x for _, x in own]))
+                continue
+            for copy, values in own:
+                shape = tf.concat([tf.shape(rows), tf.shape(values)[1:]], 0)
+                updates = tf.broadcast_to(values, shape)
+                done.append(
+                    tf.raw_ops.ResourceScatterUpdate(
+                        resource=copy.handle, indices=rows, updates=updates
+                    )
+                )
+    return [op for op in done if op is not None]
+
+
+def read_rows(variable: Any, rows: Any) -> tf.Tensor:
+    copy = replicas.copies_of(variable)[0]
+    with tf.device(copy.device):
+        return tf.gather(copy.read_value_no_copy(), rows)
+
+
+def move_rows(shards: Sequence[Any], old_rows: np.ndarray) -> None:
+    """Gives each row the values of its old row, unless that is -1. Only a block is ever held."""
+    ends = np.cumsum([shard.shape[0] for shard in shards])
+    starts = np.append(0, ends[:-1])
+    block = max(_BLOCK_BYTES // (shards[0].shape[1:].num_elements() * shards[0].dtype.size), 1)
+    place_of, content_of = np.arange(len(old_rows)), np.arange(len(old_rows))
+    moving = np.flatnonzero((old_rows >= 0) & (old_rows != place_of))
+
+    def parts(rows: np.ndarray) -> list[tuple[Any, np.ndarray, np.ndarray]]:
+        owners = np.searchsorted(ends, rows, side="right")
+        return [(x, owners == i, rows[owners == i] - starts[i]) for i, x in enumerate(shards)]
+
+    for first in range(0, len(moving), block):
+        wanted = moving[first : first + block]
+        sources = place_of[old_rows[wanted]]
+        # What is overwritten goes to the places that are given up, and is found there later.
+        displaced, given_up = np.setdiff1d(wanted, sources), np.setdiff1d(sources, wanted)
+        sources, targets = np.append(sources, displaced), np.append(wanted, given_up)
+        values = np.empty((len(sources), *shards[0].shape[1:]), shards[0].dtype.as_numpy_dtype)
+        for shard, own, rows in parts(sources):
+            values[own] = read_rows(shard, rows)
+        for shard, own, rows in parts(targets):
+            write_rows([(shard, tf.constant(values[own]))], tf.constant(rows))
+        content_of[targets] = content_of[sources]
+        place_of[content_of[targets]] = targets
