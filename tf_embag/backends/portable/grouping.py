@@ -11,6 +11,20 @@ from tf_embag._internals import (
 )
 
 
+def index_type(rows: int | None, width: int | None) -> tf.DType:
+    """The type for row numbers of a table: int32, which TPUs prefer, where that is safe.
+
+    A GPU's gathers and scatters compute row x width in the type of their indices.
+    """
+    return tf.int32 if rows is not None and width is not None and rows * width < 2**31 else tf.int64
+
+
+def safe_indices(rows: tf.Tensor, variable: tf.Variable) -> tf.Tensor:
+    """`rows` in a type with which any device can address all of `variable`."""
+    fits = index_type(variable.shape[0], variable.shape[1:].num_elements()) == tf.int32
+    return rows if fits else tf.cast(rows, tf.int64)
+
+
 @dataclass(frozen=True)
 class Groups:
     """A group for each distinct id. Static shapes leave spare groups, which mirror group 0."""
@@ -51,12 +65,14 @@ class Groups:
     def read(self, variable: tf.Variable) -> tf.Tensor:
         """The groups' rows of this replica's copy of the variable."""
         return tf.raw_ops.ResourceGather(
-            resource=variable.handle, indices=self.rows, dtype=variable.dtype
+            resource=variable.handle,
+            indices=safe_indices(self.rows, variable),
+            dtype=variable.dtype,
         )
 
     def write(self, variable: tf.Variable, values: tf.Tensor) -> tf.Operation | None:
         if self.mirrored is not None:  # so that writes to one row agree, in whatever order
             values = tf.gather(values, self.mirrored)
         return tf.raw_ops.ResourceScatterUpdate(
-            resource=variable.handle, indices=self.rows, updates=values
+            resource=variable.handle, indices=safe_indices(self.rows, variable), updates=values
         )
