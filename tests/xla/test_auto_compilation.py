@@ -3,11 +3,13 @@
 import warnings
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 
 import tf_embag
 from tf_embag import Table
+from tf_embag._internals import keras_layers
 from tf_embag.layers import EmbeddingBag, EmbeddingBagCollection
 
 IDS = {"shape": (None,), "dtype": "int64"}
@@ -17,6 +19,8 @@ IDS = {"shape": (None,), "dtype": "int64"}
 def gpu(monkeypatch):
     devices = [tf.config.PhysicalDevice(f"/physical_device:{x}:0", x) for x in ("CPU", "GPU")]
     monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind=None: devices)
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind=None: devices)
+    return devices
 
 
 def compiles_with_xla(model, **how):
@@ -57,6 +61,27 @@ def test_auto_knows_the_ids_of_a_layer_inside_another(gpu, form, chosen):
 def test_auto_leaves_xla_off_for_strings_which_it_cannot_take(gpu):
     keys = keras.Input((2,), dtype="string")
     assert not compiles_with_xla(keras.Model(keys, EmbeddingBag(9, 1, keys="hash")(keys)))
+
+
+def test_auto_leaves_xla_off_when_the_gpu_is_hidden(gpu, monkeypatch):
+    numbers = keras.Input((2,))
+    without_tables = tf_embag.Model(numbers, keras.layers.Dense(1)(numbers))
+    assert compiles_with_xla(without_tables)
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind=None: gpu[:1])
+    assert not compiles_with_xla(sequential())
+    assert not compiles_with_xla(without_tables)
+
+
+def test_if_auto_cannot_be_told_from_true_xla_gives_the_same_result_or_an_error(gpu, monkeypatch):
+    monkeypatch.setattr(keras_layers, "resolving_auto_jit", lambda: None)
+    model, ids = sequential(ragged=True), tf.ragged.constant([[1, 2], [3]], tf.int64)
+    assert compiles_with_xla(model)
+    np.testing.assert_allclose(model.predict_on_batch(ids), model(ids), rtol=1e-6)
+    keys = keras.Input((1,), dtype="string")
+    model = keras.Model(keys, EmbeddingBag(9, 1, keys="hash")(keys))
+    assert compiles_with_xla(model)
+    with pytest.raises(TypeError, match="XLA"):
+        model.predict_on_batch(tf.constant([["a"]]))
 
 
 def test_auto_leaves_xla_off_for_ids_with_offsets(gpu):

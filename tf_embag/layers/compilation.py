@@ -1,6 +1,10 @@
 """Keeps `jit_compile="auto"` from choosing XLA where it would compile anew at every step.
 
 XLA compiles for each shape, and each ragged or sparse batch has its own number of ids.
+
+Keras asks a layer the same question for `"auto"` as for `True`, and only the stack tells them
+apart. If that ever fails, `"auto"` acts as `True`: the results are the same, and what XLA cannot
+compile raises an error.
 """
 
 from __future__ import annotations
@@ -34,7 +38,7 @@ class XlaAwareLayer(keras.Layer):
     @property
     def supports_jit(self) -> bool:
         if self._supports_jit and (model := keras_layers.resolving_auto_jit()) is not None:
-            self._chosen_by_auto = self.suits_xla and _inputs_suit_xla(model)
+            self._chosen_by_auto = self.suits_xla and auto_may_choose_xla(model)
             return self._chosen_by_auto
         return self._supports_jit
 
@@ -81,23 +85,29 @@ class XlaAwareLayer(keras.Layer):
         tf_functions.before_each_call(look)
 
 
-def _inputs_suit_xla(model: keras.Model) -> bool:
-    """Keras shows a layer inside another layer only dense placeholders, whatever the inputs are."""
+def auto_may_choose_xla(model: keras.Model) -> bool:
+    # Keras counts hidden GPUs too. On a CPU, XLA is slower than the native op.
+    if all(device.device_type == "CPU" for device in tf.config.get_visible_devices()):
+        return False
+    # A layer inside another layer is shown only dense placeholders, whatever the inputs are.
     inputs = getattr(model, "inputs", None) or []
-    return not any(_is_uneven(one) or one.dtype == "string" for one in inputs)
+    return not any(is_uneven(one) or one.dtype == "string" for one in inputs)
 
 
 def _of_varying_size(ids: Any, offsets: Any) -> list[Any]:
     """The features that are ragged or sparse, or that offsets divide into bags."""
     by_name = ids if isinstance(ids, Mapping) else {None: ids}
     starts = offsets if isinstance(offsets, Mapping) else dict.fromkeys(by_name, offsets)
-    return [one for name, one in by_name.items() if _is_uneven(one) or starts.get(name) is not None]
+    return [one for name, one in by_name.items() if is_uneven(one) or starts.get(name) is not None]
 
 
-def _is_uneven(ids: Any) -> bool:
+def is_uneven(ids: Any) -> bool:
+    """Whether a tensor, or what describes one, is ragged or sparse."""
     if isinstance(ids, keras.KerasTensor):
         return ids.ragged or ids.sparse
-    return isinstance(ids, tf.RaggedTensor | tf.SparseTensor)
+    return isinstance(
+        ids, tf.RaggedTensor | tf.SparseTensor | tf.RaggedTensorSpec | tf.SparseTensorSpec
+    )
 
 
 def _values(ids: Any) -> tf.Tensor:
