@@ -29,6 +29,7 @@ from tf_embag.retraining.warm_starting import WarmStartReport, warm_start
 from tf_embag.tables.feature import Feature
 from tf_embag.tables.table import Table
 from tf_embag.tpu import TPUEngine
+from tf_embag.training.model import Model
 
 __version__ = "0.2.0"
 
@@ -37,6 +38,7 @@ __all__ = [
     "ChangeLog",
     "Feature",
     "Keys",
+    "Model",
     "TPUEngine",
     "Table",
     "WarmStartReport",

@@ -1,0 +1,81 @@
+"""A small ranking model with one input of each form, and data for it."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tf_embag
+from tf_embag import Table
+from tf_embag.layers import EmbeddingBagCollection
+
+ROWS = 20
+INPUTS = {
+    "dense": {"shape": (2,), "dtype": "int64"},
+    "numbers": {"shape": (3,)},
+    "ragged": {"shape": (None,), "dtype": "int64", "ragged": True},
+    "sparse": {"shape": (None,), "dtype": "int64", "sparse": True},
+    "word": {"shape": (), "dtype": "string"},
+}
+NUMERIC = [name for name in INPUTS if name != "word"]
+
+
+def examples(count, names=INPUTS, seed=0):
+    """Unbatched features and labels."""
+    random = np.random.default_rng(seed)
+
+    def bags():
+        lengths = random.integers(4, size=count)
+        return tf.RaggedTensor.from_row_lengths(random.integers(ROWS, size=lengths.sum()), lengths)
+
+    features = {
+        "dense": tf.constant(random.integers(ROWS, size=(count, 2))),
+        "numbers": tf.constant(random.random((count, 3), "float32")),
+        "ragged": bags(),
+        "sparse": bags().to_sparse(),
+        "word": tf.constant([f"w{i}" for i in random.integers(9, size=count)]),
+    }
+    return {name: features[name] for name in names}, random.random((count, 1), "float32")
+
+
+def batches(count, size, names=INPUTS, seed=0, **how):
+    return tf.data.Dataset.from_tensor_slices(examples(count, names, seed)).batch(size, **how)
+
+
+def layers(names, **options):
+    def table(seed, name):
+        start = keras.initializers.RandomUniform(seed=seed)
+        if name == "word":  # a key's row depends on when it came, so all rows start alike
+            return Table(name, ROWS, 4, keys=tf_embag.Keys(), embeddings_initializer="zeros")
+        return Table(name, ROWS, 4, embeddings_initializer=start)
+
+    tables = {name: table(seed, name) for seed, name in enumerate(names) if name != "numbers"}
+    top = keras.layers.Dense(1, kernel_initializer=keras.initializers.GlorotUniform(seed=9))
+    return EmbeddingBagCollection(tables, concatenate=True, **options), top
+
+
+def score(bags, top, features):
+    vectors = bags({name: features[name] for name in bags.features})
+    return top(keras.ops.concatenate([vectors, features["numbers"]], 1))
+
+
+def functional(names=INPUTS, base=tf_embag.Model, **options):
+    inputs = {name: keras.Input(**INPUTS[name], name=name) for name in names}
+    return base(inputs, score(*layers(names, **options), inputs))
+
+
+def subclassed(names=INPUTS, base=tf_embag.Model, **options):
+    class Ranker(base):
+        def __init__(self):
+            super().__init__()
+            self.bags, self.top = layers(names, **options)
+
+        def call(self, features, training=False):
+            assert isinstance(features["ragged"], tf.RaggedTensor)
+            return score(self.bags, self.top, features)
+
+    return Ranker()
+
+
+def compiled(model, **how):
+    model.compile(tf_embag.optimizers.Adagrad(0.1, 0.1), "mse", metrics=["mae"], **how)
+    return model

@@ -1,0 +1,68 @@
+"""What Keras keeps private of its models and their training loop."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend import compute_output_spec
+from keras.src.models.functional import Functional
+from keras.src.models.model import functional_init_arguments
+from keras.src.saving.object_registration import GLOBAL_CUSTOM_NAMES
+from keras.src.trainers.data_adapters import get_data_adapter
+from keras.src.trainers.data_adapters.array_slicing import train_validation_split
+from keras.src.trainers.data_adapters.data_adapter import DataAdapter
+from keras.src.utils.io_utils import ask_to_proceed_with_overwrite
+from tensorflow.python.data.util.structure import get_flat_tensor_shapes, get_flat_tensor_types
+
+__all__ = [
+    "DataAdapter",
+    "Functional",
+    "ask_to_proceed_with_overwrite",
+    "compute_output_spec",
+    "functional_init_arguments",
+    "get_data_adapter",
+    "train_validation_split",
+]
+
+
+class HookedModel(keras.Model):
+    """Passes the private methods that Keras calls on a model to a subclass's `_on_*` methods."""
+
+    def _convert_inputs_to_tensors(self, flat_inputs: list[Any]) -> list[Any]:
+        return super()._convert_inputs_to_tensors(self._on_inputs(flat_inputs))
+
+    def _resolve_auto_jit_compile(self) -> bool:
+        return self._on_auto_jit(super()._resolve_auto_jit_compile())
+
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        self._on_data(iterator.data_adapter if data_batch is None else data_batch)
+
+
+def match_inputs(model: keras.Model, x: Any) -> list[Any]:
+    """What a functional model gives each of its `Input`s when it is called on `x`."""
+    return model._standardize_inputs(x)
+
+
+def is_unbuilt(model: keras.Model) -> bool:
+    """Whether a layer, the loss or a metric has yet to make its variables."""
+    parts = [*model._flatten_layers(), model._compile_loss, model._compile_metrics]
+    return not all(part.built for part in parts if part is not None)
+
+
+def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
+    return model._compute_loss(x, y, y_pred, sample_weight, training=False)
+
+
+def save_as(twin: type, original: type) -> None:
+    """Has files name `original` as the class of `twin`'s objects."""
+    GLOBAL_CUSTOM_NAMES[twin] = keras.saving.get_registered_name(original)
+
+
+def element_attributes(spec: Any) -> dict[str, list[Any]]:
+    """How the ops of `tf.data` describe an element."""
+    return {
+        "output_types": get_flat_tensor_types(spec),
+        "output_shapes": [tf.TensorShape(shape) for shape in get_flat_tensor_shapes(spec)],
+    }

@@ -1,0 +1,92 @@
+"""Refuses the inputs that Keras would silently change to fit a `keras.Input`."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_embag import _assertions
+from tf_embag._internals import keras_trainer, tf_functions
+
+
+def checked(given: Any, declared: keras.KerasTensor) -> Any:
+    """`given`, once it is known that the `Input` takes it as it is."""
+    if given is None or isinstance(given, keras.KerasTensor):
+        return given
+    dtype = tf.as_dtype(declared.dtype)
+    if isinstance(given, np.ndarray) and given.dtype.kind in "iu":
+        given = tf.convert_to_tensor(given)
+    if not tf.is_tensor(given):
+        return given
+    is_sparse = isinstance(given, tf.SparseTensor)
+    if is_sparse and not declared.sparse and not (given.dtype.is_floating and dtype.is_floating):
+        raise ValueError(
+            f"Input '{declared.name}' is dense, but it got sparse ids, whose gaps Keras would fill "
+            "with id 0. Declare it with keras.Input(..., sparse=True)."
+        )
+    # Compiled code cannot raise, so there `checked_ahead` has looked already.
+    if _always_fits(given.dtype, dtype) or tf_functions.tracing_for_xla():
+        return given
+    if isinstance(given, tf.RaggedTensor):
+        return given.with_flat_values(_exact(given.flat_values, dtype, declared.name))
+    if is_sparse:
+        sparse = given.with_values(_exact(given.values, dtype, declared.name))
+        sparse.set_shape(given.shape)
+        return sparse
+    return _exact(given, dtype, declared.name)
+
+
+def checked_ahead(model: keras.Model, data: Any) -> Any:
+    """The batch for a step that will be compiled, once the model's inputs in it have passed."""
+    if not isinstance(model, keras_trainer.Functional):
+        return data
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the step gives the same warnings
+            taken = keras_trainer.match_inputs(model, keras.utils.unpack_x_y_sample_weight(data)[0])
+    except ValueError:
+        return data  # The step raises it again, unless it is the user's and takes other batches.
+    tensors = filter(tf.is_tensor, tf.nest.flatten(taken, expand_composites=True))
+    with tf.control_dependencies(list(tensors)):
+        return tf.nest.map_structure(lambda x: x if x is None else tf.identity(x), data)
+
+
+def _always_fits(source: tf.DType, target: tf.DType) -> bool:
+    if not source.is_integer or not (target.is_integer or target.is_floating):
+        return True
+    if target.is_floating:
+        return source.size < target.size
+    return target.min <= source.min and source.max <= target.max
+
+
+def _exact(values: tf.Tensor, dtype: tf.DType, name: str) -> tf.Tensor:
+    cast = tf.cast(values, dtype)
+    changed = (tf.cast(cast, values.dtype) != values) | (_is_negative(cast) != _is_negative(values))
+    assertions = _assertions.require(
+        ~tf.reduce_any(changed),
+        f"Input {name} has the type {dtype.name}, which cannot hold the integer {{value}}. For "
+        f"ids, give the keras.Input the type {values.dtype.name}. For numbers that may be "
+        "rounded, cast them in the data.",
+        lambda: {"value": tf.reduce_max(tf.where(changed, values, values.dtype.min))},
+    )
+    return _assertions.after(assertions, cast)
+
+
+def _is_negative(values: tf.Tensor) -> tf.Tensor:
+    return tf.zeros_like(values, tf.bool) if values.dtype.is_unsigned else values < 0
+
+
+def spec_of_any_batch(value: Any) -> tf.TypeSpec:
+    """The value's type, with any number of examples and, if it is sparse, any length of bags."""
+    shape = [None, *value.shape[1:]] if value.shape.rank else value.shape
+    if isinstance(value, tf.RaggedTensor):
+        return tf.RaggedTensorSpec(shape, value.dtype, value.ragged_rank, value.row_splits.dtype)
+    if isinstance(value, tf.SparseTensor):
+        return tf.SparseTensorSpec(
+            shape if value.dtype.is_floating else [*shape[:-1], None], value.dtype
+        )
+    return tf.TensorSpec(shape, value.dtype)
