@@ -26,10 +26,14 @@ def read_table(path: pathlib.Path, rows: int, name: str | None) -> np.ndarray:
 
 
 def build_model(folder: pathlib.Path, table_name: str | None = None) -> keras.Model:
-    """Returns a model from raw strings to the mean of their tokens' vectors."""
+    """Returns a model from raw strings to the mean of their known tokens' vectors."""
     tokenizer = tf_embag.layers.Tokenizer.from_pretrained(folder)
     table = read_table(folder / "model.safetensors", tokenizer.vocabulary_size(), table_name)
-    bag = tf_embag.layers.EmbeddingBag.from_pretrained(table, combiner="mean", name="embedding")
+    # All unknown words share one vector, which would make unrelated texts look alike.
+    unknown = tokenizer.get_vocabulary_map()[tokenizer.get_tokenizer().unknown]
+    bag = tf_embag.layers.EmbeddingBag.from_pretrained(
+        table, combiner="mean", padding_idx=unknown, name="embedding"
+    )
     return keras.Sequential([keras.Input((), dtype="string", name="text"), tokenizer, bag])
 
 

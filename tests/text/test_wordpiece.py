@@ -146,6 +146,33 @@ def test_ascii_texts_give_hugging_faces_ids(missing, tmp_path):
     assert_same_ids(Tokenizer.from_pretrained(path), path, random_texts(20_000, parts, 8))
 
 
+def made_by_the_library():
+    """Its file has no limit on a word's length, and placeholders for the added tokens' ids."""
+    pieces = ["a", "##a", "é", "##é", "[UNK]", "[CLS]", "<", ">", "c"]
+    made = tokenizers.Tokenizer(tokenizers.models.WordPiece({x: i for i, x in enumerate(pieces)}))
+    made.normalizer = tokenizers.normalizers.BertNormalizer(strip_accents=False)
+    made.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    made.add_tokens(["covid", tokenizers.AddedToken("<c>", control=True, lstrip=True)])
+    made.add_special_tokens(["[CLS]", "[NEW]"])
+    return made
+
+
+def test_a_file_that_the_library_saved_gives_its_ids(tmp_path):
+    made_by_the_library().save(path := tmp_path / "tokenizer.json")
+    texts = ["[NEW] COVID a <c> <C>[CLS] aab", "a" * 5000, "é" * 5000, "a" * 500 + "b a"]
+    assert_same_ids(Tokenizer.from_pretrained(path), path, texts)
+
+
+def test_settings_of_the_library_that_change_the_ids_are_refused(tmp_path):
+    spaced, by_word = made_by_the_library(), made_by_the_library()
+    spaced.piece_normalizer = tokenizers.piece_normalizers.Metaspace()
+    by_word.add_tokens([tokenizers.AddedToken("ing", single_word=True)])
+    for made, message in [(spaced, "sets piece_normalizer"), (by_word, "'ing' sets single_word")]:
+        made.save(tmp_path / "tokenizer.json")
+        with pytest.raises(ValueError, match=message):
+            Tokenizer.from_pretrained(tmp_path)
+
+
 def test_the_splitter_gives_the_pieces_as_strings(small):
     tokenizer, path = small
     tokens = np.array([token.encode() for token in tokenizer.get_vocabulary()], object)
@@ -197,9 +224,10 @@ def test_ids_that_no_token_has_keep_their_place(tmp_path):
         ("pre_tokenizer", {"type": "Metaspace"}, "pre_tokenizer is Metaspace"),
         ("model", {"unk_token": "<unk>"}, "'<unk>', is not in its vocabulary"),
         ("model", {"vocab": {"[UNK]": 1, "a": 1}}, "the same id, 1"),
-        ("model", {"vocab": {"[UNK]": 7}}, "two ids, 7 and 1"),
+        ("model", {"byte_fallback": True}, "model sets byte_fallback"),
+        ("normalizer", {"nfkc": True}, "normalizer sets nfkc"),
         ("model", {"vocab": {"[UNK]": 1, "a": 10**12}}, "the id of 'a' is"),
-        ("model", {"vocab": {"[UNK]": 1, "a" * 300: 5}}, "exceeds the max"),
+        ("model", {"vocab": {"[UNK]": 1, "a" * 300: 0}}, "exceeds the max"),
     ],
 )
 def test_what_would_give_other_ids_is_refused_by_name(part, change, message, tmp_path):
@@ -234,7 +262,9 @@ def test_without_tensorflow_text_the_error_gives_the_command(small, monkeypatch)
         Tokenizer.from_pretrained(small[1])
 
 
-def mean_vectors(table, rows):
+def mean_vectors(table, rows, unknown):
+    assert any(unknown in row for row in rows)
+    rows = [[one for one in row if one != unknown] for row in rows]
     return [table[row].sum(axis=0, dtype=np.float64) / max(len(row), 1) for row in rows]
 
 
@@ -250,7 +280,7 @@ def test_the_example_exports_the_mean_of_the_tokens_vectors(small, tmp_path):
         example["main"]([str(path.parent), str(tmp_path), "--table", "words"])
     exported = tf.saved_model.load(tmp_path)
     found = exported.signatures["serving_default"](text=tf.constant(TEXTS))["embedding"]
-    np.testing.assert_allclose(found, mean_vectors(table, expected_ids(path, TEXTS)), atol=1e-5)
+    np.testing.assert_allclose(found, mean_vectors(table, expected_ids(path, TEXTS), 1), atol=1e-5)
 
 
 @pytest.mark.slow
@@ -291,4 +321,5 @@ def test_a_published_model_is_served_without_tf_embag(tmp_path):
         example["main"]([str(pathlib.Path(path).parent), str(tmp_path)])
     found = json.loads(subprocess.check_output([sys.executable, "-c", SERVE, tmp_path, *TEXTS[:6]]))
     table = safetensors.numpy.load_file(weights)["embeddings.word_embeddings.weight"]
-    np.testing.assert_allclose(found, mean_vectors(table, expected_ids(path, TEXTS[:6])), atol=1e-6)
+    expected = mean_vectors(table, expected_ids(path, TEXTS[:6]), unknown=100)
+    np.testing.assert_allclose(found, expected, atol=1e-6)

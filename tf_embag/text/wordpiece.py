@@ -122,6 +122,11 @@ class WordPiece:
             self._split, input_signature=[tf.TensorSpec([None], tf.string)], autograph=False
         )
 
+    @property
+    def unknown(self) -> str:
+        """The piece for a word that the model cannot spell, such as `[UNK]`."""
+        return self._unknown
+
     def tokenize(self, texts: Any) -> tf.RaggedTensor:
         """Splits strings `[batch]` into pieces `[batch, None]`."""
         return self._gathered(self._strings, texts)
