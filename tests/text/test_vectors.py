@@ -3,6 +3,7 @@ import gzip
 import lzma
 
 import numpy as np
+import pandas
 import pytest
 
 import tf_embag
@@ -11,7 +12,7 @@ from tf_embag.text import load_vectors
 LINES = "the 0.5 -1 2e-3\n2024 1 2 3\ncafé 4 5 6\n"
 TOKENS = ["the", "2024", "café"]
 TABLE = np.array([[0.5, -1, 2e-3], [1, 2, 3], [4, 5, 6]], np.float32)
-PACKINGS = [bytes, gzip.compress, bz2.compress, lzma.compress]
+PACKINGS = {"": bytes, ".gz": gzip.compress, ".BZ2": bz2.compress, ".xz": lzma.compress}
 
 
 def binary(tokens=TOKENS, table=TABLE, end=b"\n"):
@@ -25,15 +26,15 @@ def binary(tokens=TOKENS, table=TABLE, end=b"\n"):
 
 @pytest.fixture
 def load(tmp_path):
-    def load(content, verbose=False, **options):
-        path = tmp_path / "vectors"
+    def load(content, suffix="", verbose=False, **options):
+        path = tmp_path / f"vectors{suffix}"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return load_vectors(path, verbose=verbose, **options)
 
     return load
 
 
-@pytest.mark.parametrize("pack", PACKINGS)
+@pytest.mark.parametrize("suffix", PACKINGS)
 @pytest.mark.parametrize(
     "text",
     [
@@ -46,17 +47,17 @@ def load(tmp_path):
         pytest.param(LINES.rstrip(), id="no last newline"),
     ],
 )
-def test_every_layout_gives_the_same_vectors(load, text, pack):
-    tokens, table = load(pack(text.encode()))
+def test_every_layout_gives_the_same_vectors(load, text, suffix):
+    tokens, table = load(PACKINGS[suffix](text.encode()), suffix)
     assert tokens == TOKENS
     assert table.dtype == np.float32
     np.testing.assert_array_equal(table, TABLE)
 
 
-@pytest.mark.parametrize("pack", PACKINGS)
+@pytest.mark.parametrize("suffix", PACKINGS)
 @pytest.mark.parametrize("end", [b"\n", b""])
-def test_binary_word2vec_gives_the_same_vectors(load, end, pack):
-    tokens, table = load(pack(binary(end=end)))
+def test_binary_word2vec_gives_the_same_vectors(load, end, suffix):
+    tokens, table = load(PACKINGS[suffix](binary(end=end)), suffix)
     assert (tokens, table.tolist()) == (TOKENS, TABLE.tolist())
 
 
@@ -142,9 +143,12 @@ def test_tokens_may_hold_any_white_space_or_quotes(load):
         (binary(["a", "b", "a"]), "vector 3: 'a' is a duplicate of vector 1.*duplicates="),
         (b"PK\3\4\x14\0", "zip archive"),
         (np.int32([793712314, 12]).tobytes(), r"fastText model.*\.vec"),
-        (bz2.compress(LINES.encode())[:-9], "the bz2 file is damaged"),
-        (lzma.compress(LINES.encode())[:-9], "the xz file is damaged"),
-        (gzip.compress(LINES.encode())[:-9], r"line \d: the gzip file is damaged"),
+        (bz2.compress(LINES.encode()), r"must end in \.gz, \.bz2"),
+        (lzma.compress(LINES.encode()), r"must end in \.gz, \.bz2"),
+        (gzip.compress(LINES.encode(), mtime=0), r"must end in \.gz, \.bz2"),
+        ("cat 0 1\ndog 1 0\n", "line 1: 'cat 0 1' may be a vector, or the names"),
+        ("word x y z\n" + LINES, "line 1: 'x' is not a number.*heading"),
+        (" word 0 1\n0 cat 0.5 1.0\n", "line 1: .*index=False"),
         ("\n", "holds no vectors"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
@@ -152,6 +156,25 @@ def test_tokens_may_hold_any_white_space_or_quotes(load):
 def test_a_bad_line_is_named(load, content, message):
     with pytest.raises(ValueError, match=message):
         load(content)
+
+
+@pytest.mark.parametrize("suffix", [".gz", ".BZ2", ".xz"])
+def test_a_damaged_or_misnamed_compressed_file_is_named(load, suffix):
+    for content in (PACKINGS[suffix](LINES.encode())[:-9], LINES):
+        with pytest.raises(ValueError, match=rf"line \d: the file is damaged.*{suffix.lower()}"):
+            load(content, suffix)
+
+
+@pytest.mark.parametrize("sep", [" ", "\t"])
+@pytest.mark.parametrize("width", [1, 2, 3])
+@pytest.mark.parametrize("index_name", ["word", None, 0])
+def test_a_table_that_pandas_wrote_gives_its_vectors(load, index_name, width, sep):
+    tokens = ["new york", '"', "café"]
+    frame = pandas.DataFrame(TABLE[:, :width], pandas.Index(tokens, name=index_name))
+    if index_name == 0:  # as read_csv(header=None, index_col=0) numbers them
+        frame.columns += 1
+    found, table = load(frame.to_csv(sep=sep))
+    assert (found, table.tolist()) == (tokens, TABLE[:, :width].tolist())
 
 
 def test_options_limit_skip_and_decode(load):

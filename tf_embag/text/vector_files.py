@@ -4,6 +4,7 @@ import array
 import bz2
 import codecs
 import contextlib
+import csv
 import dataclasses
 import gzip
 import io
@@ -15,15 +16,11 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
-_COMPRESSIONS: dict[bytes, tuple[str, Callable[..., Any]]] = {
-    rb"\x1f\x8b": ("gzip", gzip.open),
-    rb"BZh[1-9]1AY&SY": ("bz2", bz2.open),
-    rb"\xfd7zXZ\x00": ("xz", lzma.open),
-}
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive. Unpack it first",
     b"\xba\x16\x4f\x2f": "a whole fastText model. Read the .vec file that goes with it",
@@ -59,9 +56,8 @@ def records(
     with open(path, "rb") as file, contextlib.ExitStack() as stack:
         size = os.fstat(file.fileno()).st_size
         progress = keras.utils.Progbar(size, verbose=int(verbose and size > 0), unit_name="byte")
-        start = file.peek(10)
-        known = (found for magic, found in _COMPRESSIONS.items() if re.match(magic, start))
-        compression, opener = next(known, ("", contextlib.nullcontext))
+        suffix = os.path.splitext(path)[1].lower()
+        opener = _OPENERS.get(suffix, contextlib.nullcontext)
         stream = io.BufferedReader(stack.enter_context(opener(file)), _BLOCK)
         try:
             for magic, what in _OTHER_FORMATS.items():
@@ -75,10 +71,12 @@ def records(
                     progress.update(file.tell(), finalize=False)
                 yield record
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-            if not compression:
+            if suffix not in _OPENERS:
                 raise
             at.number += 1
-            raise ValueError(f"the {compression} file is damaged or truncated ({error}).") from None
+            raise ValueError(
+                f"the file is damaged or truncated, or is not a {suffix} file ({error})."
+            ) from None
         except GeneratorExit:
             pass  # The caller has read all that it wants.
         if size:
@@ -130,25 +128,64 @@ def _binary_records(stream: io.BufferedReader, at: Position, encoding: str) -> I
         start = end
 
 
+class _Line(NamedTuple):
+    number: int
+    text: str
+    fields: list[bytes]
+
+
 def _text_records(stream: io.BufferedReader, at: Position, encoding: str) -> Iterator[Record]:
-    width, width_line = 0, 0
-    # Undecodable bytes are let through, to be judged where their line is known.
-    for at.number, line in enumerate(io.TextIOWrapper(stream, encoding, "surrogateescape"), 1):
-        # Bytes split at ASCII white space alone: published tokens hold other kinds.
-        if not (fields := line.encode(errors="surrogateescape").split()):
-            continue
-        if not width_line:
-            width, width_line = len(fields) - 1, at.number
-            if len(fields) == 2 and all(field.isdigit() for field in fields):
-                at.promised, width = map(int, fields)
-                at.header_line = at.number
-                continue
+    lines = _lines(stream, encoding)
+    start = list(itertools.islice(lines, 2))
+    if not start:
+        return
+    first, at.number = start[0], start[0].number
+    width, from_pandas = len(first.fields) - 1, False
+    if columns := _numbered_columns(*start):
+        width, from_pandas, start = columns, True, start[1:]
+    elif width == 1 and all(field.isdigit() for field in first.fields):
+        at.promised, width = map(int, first.fields)
+        at.header_line, start = first.number, start[1:]
+    has_header = from_pandas or at.promised is not None
+    for at.number, text, fields in itertools.chain(start, lines):
         try:
-            record = _parse(fields, width, width_line, has_header=at.promised is not None)
+            token, vector = _parse(fields, width, first.number, has_header)
         except ValueError:
-            line.encode()  # Bytes that are not text are the likelier cause.
+            text.encode()  # Bytes that are not text are the likelier cause.
             raise
-        yield record
+        if from_pandas and token.startswith('"'):
+            token = next(csv.reader([token]))[0]
+        yield token, vector
+
+
+def _lines(stream: io.BufferedReader, encoding: str) -> Iterator[_Line]:
+    # Undecodable bytes are let through, to be judged where their line is known.
+    for number, text in enumerate(io.TextIOWrapper(stream, encoding, "surrogateescape"), 1):
+        # Bytes split at ASCII white space alone: published tokens hold other kinds.
+        if fields := text.encode(errors="surrogateescape").split():
+            yield _Line(number, text, fields)
+
+
+def _numbered_columns(first: _Line, second: _Line | None = None) -> int:
+    """The width if the first line is a header that pandas wrote, as in `word 0 1 2`, or else 0."""
+    fields, numbers = first.fields, [b"%d" % i for i in range(len(first.fields))]
+    if fields not in (numbers, [fields[0], *numbers[:-1]]):
+        return 0
+    # pandas leaves the cell above an unnamed index empty.
+    unnamed_index = first.text[0] in " \t"
+    if unnamed_index and fields == numbers:
+        return len(fields)
+    width = len(fields) - 1
+    if not width or second is None:
+        return 0
+    if unnamed_index and len(second.fields) > len(fields):
+        raise ValueError("the rows begin with pandas's index. Write the file with `index=False`.")
+    if width <= 2 and any(field.lstrip(b"-").isdigit() for field in second.fields[-width:]):
+        raise ValueError(
+            f"{first.text.strip()!r} may be a vector, or the names of the columns. Delete it if it "
+            "holds names. Otherwise, put a line with the count and the width above it."
+        )
+    return width
 
 
 def _parse(fields: list[bytes], width: int, width_line: int, has_header: bool) -> Record:
@@ -167,7 +204,8 @@ def _parse(fields: list[bytes], width: int, width_line: int, has_header: bool) -
         vector = array.array("f", map(float, numbers))
     except ValueError:
         bad = next(field for field in numbers if not is_number(field))
-        raise ValueError(f"{_shown(bad)} is not a number, such as -0.25.") from None
+        hint = "" if any(map(is_number, numbers)) else " If this line is a heading, delete it."
+        raise ValueError(f"{_shown(bad)} is not a number, such as -0.25.{hint}") from None
     if not math.isfinite(sum(vector)):
         bad = next(field for field, x in zip(numbers, vector, strict=True) if not math.isfinite(x))
         raise ValueError(f"{_shown(bad)} is not a finite float32.")

@@ -23,8 +23,9 @@ def load_vectors(
 ) -> tuple[list[str], np.ndarray]:
     """Reads a text file with a token and its numbers on each line, or a binary word2vec file.
 
-    Either may be compressed with gzip, bz2 or xz. A first line of two whole numbers is a header,
-    the count and the width, and is checked.
+    A file whose name ends in `.gz`, `.bz2` or `.xz` is decompressed. A first line of two whole
+    numbers gives the count and the width, and is checked. The numbered column names that pandas
+    writes, as in `word 0 1 2`, are skipped.
 
     Args:
         path: the file.
@@ -83,7 +84,7 @@ def load_vectors(
         raise ValueError(
             f"{path}, {at.unit} {max(at.number, 1)}: not {encoding} text. Name the file's "
             "`encoding`, or, if only a few tokens are cut in the middle of a character, pass "
-            '`undecodable="skip"`.'
+            '`undecodable="skip"`. The name of a compressed file must end in .gz, .bz2 or .xz.'
         ) from None
     except ValueError as error:
         raise ValueError(f"{path}, {at.unit} {max(at.number, 1)}: {error}") from None
