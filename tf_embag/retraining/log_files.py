@@ -7,8 +7,8 @@ only once it is complete.
 from __future__ import annotations
 
 import contextlib
+import io
 import json
-import math
 import os
 import re
 import uuid
@@ -126,7 +126,7 @@ class Reader:
     def __init__(self, file: LogFile, archive: zipfile.ZipFile) -> None:
         self.file, self._archive = file, archive
         with _as_damage(file):
-            self.header = header = json.loads(self._read(_HEADER))
+            self.header = header = json.loads(archive.read(_HEADER))
             if not isinstance(header, dict) or header["format"] != FORMAT:
                 raise ValueError("it is not a change file")
             known = int(header["version"]) <= VERSION
@@ -143,18 +143,9 @@ class Reader:
 
     def array(self, described: dict[str, Any]) -> np.ndarray:
         with _as_damage(self.file):
-            data, name = self._read(described["member"]), described["dtype"]
-            dtype = _BFLOAT16 if name == "bfloat16" else np.dtype(name).newbyteorder("<")
-            size = math.prod(described["shape"]) * dtype.itemsize
-            return np.frombuffer(data, dtype, offset=len(data) - size).reshape(described["shape"])
-
-    def _read(self, member: str) -> bytes:
-        info = self._archive.getinfo(member)
-        if info.compress_type != zipfile.ZIP_STORED or info.compress_size != info.file_size:
-            raise ValueError(f"its member {member} is compressed")
-        if not 0 <= info.header_offset <= self._archive.start_dir - info.file_size:
-            raise ValueError(f"its member {member} lies outside it")
-        return self._archive.read(info)
+            # Read whole first, so that the checksum has passed before NumPy parses anything.
+            array = np.load(io.BytesIO(self._archive.read(described["member"])))
+            return array.view(_BFLOAT16) if described["dtype"] == "bfloat16" else array
 
 
 @contextlib.contextmanager
