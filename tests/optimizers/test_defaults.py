@@ -75,3 +75,9 @@ def test_a_config_holds_the_settings_whose_defaults_may_change(name):
     settings |= {} if name == "Ftrl" else {"epsilon": 1e-7}
     saved = keras.optimizers.serialize(getattr(optimizers, name)(**settings))
     assert settings.items() <= keras.optimizers.deserialize(saved).get_config().items()
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+def test_keras_s_epsilon_leaves_adam_most_of_its_first_step_at_a_large_batch(name):
+    found = after_a_step(getattr(optimizers, name)(), np.array([[0.05]]) / 4096)
+    assert -0.001 < found.item() < -0.00075

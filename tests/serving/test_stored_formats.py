@@ -113,3 +113,12 @@ def test_pickled_objects_open_and_work(folder):
     layers = [tf_embag.layers.EmbeddingBagCollection({"a": one["table"]}) for one in (old, new)]
     assert layers[0].get_config()["tables"] == layers[1].get_config()["tables"]
     np.testing.assert_array_equal(*(layer({"a": np.array([[1, 5, 2]])})["a"] for layer in layers))
+
+
+@each_release
+def test_stored_optimizers_keep_the_defaults_of_their_release(folder):
+    split = keras.saving.load_model(folder / "model.keras").optimizer
+    (rowwise,) = (x for x in split.optimizers if isinstance(x, tf_embag.optimizers.RowwiseAdagrad))
+    pickled = pickle.loads((folder / "objects.pickle").read_bytes())["engine"].optimizer
+    for optimizer in (rowwise, pickled):
+        assert (optimizer.initial_accumulator_value, optimizer.epsilon) == (0.1, 1e-7)

@@ -36,7 +36,7 @@ class Split(keras.optimizers.MultiOptimizer):
     """Trains the tables with one optimizer, or one each, and the other weights with another.
 
     ```python
-    for_tables = tf_embag.optimizers.RowwiseAdagrad(0.1, initial_accumulator_value=0.0)
+    for_tables = tf_embag.optimizers.RowwiseAdagrad(0.1)
     optimizer = tf_embag.optimizers.Split(for_tables, keras.optimizers.Adam())
     ```
 
