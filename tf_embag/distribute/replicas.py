@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag._internals import (
-    tf_tpu,
-)
+from tf_embag._internals import tf_functions, tf_tpu
+from tf_embag.backends.choice import device_kind
+from tf_embag.backends.portable.grouping import Groups
 
 
 def are_several() -> bool:
@@ -39,22 +39,53 @@ def rows_in_use(ids: tf.Tensor, rows: int) -> tf.Tensor:
 
 
 def combine_gradients(gradients: list[Any], variables: list[Any]) -> list[Any]:
-    """Sums dense gradients over the replicas. Sparse ones stay sparse, and may repeat rows."""
+    """Sums dense gradients over the replicas. Sparse ones stay sparse, and may repeat rows.
+
+    A replica's own slices must have at most one that is not zero for each row.
+    """
     crossing = [_densified_if_cheaper(*pair) for pair in zip(gradients, variables, strict=True)]
     slices = [g for g in crossing if isinstance(g, tf.IndexedSlices)]
     dense = [g for g in crossing if not isinstance(g, tf.IndexedSlices)]
     sums = iter(tf.distribute.get_replica_context().all_reduce("SUM", dense) if dense else [])
     # Gathered, since a TPU's all_reduce would make slices dense. A slice of zeros touches no row.
-    gathered = iter(gather([part for g in slices for part in (g.values, g.indices)], 0))
+    gathered = iter(gather([part for g in slices for part in (g.values, _common(g.indices))], 0))
 
     def combined(gradient: Any, crossed: Any) -> Any:
         if isinstance(crossed, tf.IndexedSlices):
-            return tf.IndexedSlices(next(gathered), next(gathered), gradient.dense_shape)
+            joined = tf.IndexedSlices(next(gathered), next(gathered), gradient.dense_shape)
+            return _summed_in_order(joined, crossed) if _sums_could_differ() else joined
         if isinstance(gradient, tf.IndexedSlices):
             return tf.IndexedSlices(next(sums), tf.range(crossed.shape[0]), gradient.dense_shape)
         return next(sums)
 
     return [combined(*pair) for pair in zip(gradients, crossing, strict=True)]
+
+
+def _common(rows: tf.Tensor) -> tf.Tensor:
+    """The backends number rows in different types, and a GPU keeps int32 tensors on the host."""
+    return rows if tf_functions.tracing_for_xla() else tf.cast(rows, tf.int64)
+
+
+def _sums_could_differ() -> bool:
+    """A GPU adds a row's slices in any order, which changes the rounding if there are three."""
+    strategy = tf.distribute.get_strategy()
+    kinds = map(device_kind, strategy.extended.worker_devices)
+    return strategy.num_replicas_in_sync > 2 and "GPU" in kinds
+
+
+def _summed_in_order(joined: tf.IndexedSlices, own: tf.IndexedSlices) -> tf.IndexedSlices:
+    """Adds the slices of one replica after another, so that every replica gets the same bits."""
+    (counts,) = gather([tf.maximum(tf.shape(own.indices, tf.int64), 1)], 0)
+    replicas = tf.distribute.get_strategy().num_replicas_in_sync
+    parts = replicas if tf_functions.tracing_for_xla() else counts  # XLA's are of one size
+    groups = Groups.of(joined.indices, None)
+    places = tf.cast(groups.group_of_id, tf.int64)[:, None]
+    shape = tf.concat([tf.shape(groups.rows), tf.shape(joined.values)[1:]], 0)
+    sums = tf.zeros(shape, joined.dtype)
+    pieces = (tf.split(whole, parts, num=replicas) for whole in (places, joined.values))
+    for own_places, values in zip(*pieces, strict=True):
+        sums = tf.tensor_scatter_nd_add(sums, own_places, values)
+    return tf.IndexedSlices(sums, groups.rows, joined.dense_shape)
 
 
 def _densified_if_cheaper(gradient: Any, variable: Any) -> Any:
