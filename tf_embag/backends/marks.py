@@ -35,6 +35,8 @@ class RowMarks:
         self.flags: tf.Variable | None = None  # made when the portable backend first needs it
         # A task of a cluster aborts when it is sent the handle of a variable of unknown length.
         self._resizes = tf.DeviceSpec.from_string(variable.device).job in (None, "localhost")
+        # A GPU scatters booleans and integers by copying the whole variable to the host and back.
+        self._type = tf.float16 if device_kind(variable.device) == "GPU" else tf.bool
         self._watched, self._native_watch, self._lock = False, None, threading.Lock()
         _marks[variable.handle] = weakref.ref(self)
 
@@ -56,7 +58,7 @@ class RowMarks:
                 bits = library.ops().embag_take_changed_rows(self._native_watch)
                 written = np.unpackbits(bits, count=self.rows, bitorder="little").view(bool)
             if self.flags is not None:
-                rows = tf.where(self.flags.read_value())[:, 0]
+                rows = tf.where(tf.cast(self.flags.read_value(), tf.bool))[:, 0]
                 self._set(rows, False)
                 written[rows.numpy()] = True
         return written
@@ -76,12 +78,11 @@ class RowMarks:
 
     def _set(self, rows: tf.Tensor, value: bool) -> None:
         assert self.flags is not None
-        if self.rows < 2**31:  # a GPU scatters booleans with int32 indices only
-            rows = tf.cast(rows, tf.int32)
-        tf.raw_ops.ResourceScatterUpdate(resource=self.flags.handle, indices=rows, updates=value)
+        flag = tf.constant(self._type.as_numpy_dtype(value))
+        tf.raw_ops.ResourceScatterUpdate(resource=self.flags.handle, indices=rows, updates=flag)
 
     def _no_flags(self) -> tf.Tensor:
-        return tf.zeros([1 if self._resizes and not self._watched else self.rows], tf.bool)
+        return tf.zeros([1 if self._resizes and not self._watched else self.rows], self._type)
 
 
 def mark_written(variable: Any, rows: tf.Tensor, writes: Sequence[Any]) -> None:

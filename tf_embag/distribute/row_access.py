@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_embag.backends import library
+from tf_embag.backends.portable.indexing import gather_rows, scatter_rows
 from tf_embag.distribute import replicas
 
 _BLOCK_BYTES = 2**25
@@ -32,19 +33,14 @@ def write_rows(writes: Sequence[tuple[Any, tf.Tensor]], rows: tf.Tensor) -> list
                 continue
             for copy, values in own:
                 shape = tf.concat([tf.shape(rows), tf.shape(values)[1:]], 0)
-                updates = tf.broadcast_to(values, shape)
-                done.append(
-                    tf.raw_ops.ResourceScatterUpdate(
-                        resource=copy.handle, indices=rows, updates=updates
-                    )
-                )
+                done.append(scatter_rows(copy, rows, tf.broadcast_to(values, shape)))
     return [op for op in done if op is not None]
 
 
 def read_rows(variable: Any, rows: Any) -> tf.Tensor:
     copy = replicas.copies_of(variable)[0]
     with tf.device(copy.device):
-        return tf.gather(copy.read_value_no_copy(), rows)
+        return gather_rows(copy, rows)
 
 
 def move_rows(shards: Sequence[Any], old_rows: np.ndarray) -> None:

@@ -16,6 +16,7 @@ from tf_embag._internals import (
 )
 from tf_embag.backends import dispatch, marks
 from tf_embag.backends.portable import update as portable_update
+from tf_embag.backends.portable.grouping import safe_indices
 from tf_embag.backends.source import math_type
 from tf_embag.backends.step import Step, Target
 from tf_embag.distribute import replicas, shards
@@ -288,7 +289,7 @@ class RowOptimizer(KeyAwareOptimizer):
 def _add(total: tf.Variable, gradient: Any) -> None:
     gradient = tf.cast(gradient, total.dtype)
     if isinstance(gradient, tf.IndexedSlices):
-        total.scatter_add(gradient)
+        total.scatter_add(tf.IndexedSlices(gradient.values, safe_indices(gradient.indices, total)))
     else:
         total.assign_add(gradient)
 
