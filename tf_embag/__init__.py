@@ -16,10 +16,10 @@ from tf_embag.checkpoints import checkpoint
 from tf_embag.compat import pickles  # noqa: F401
 from tf_embag.data.dataset import dataset
 from tf_embag.exporting.export import export
-from tf_embag.ids.conversion import encode_keys
 from tf_embag.ids.limits import NO_ID
 from tf_embag.ids.multi_hot import from_multi_hot
 from tf_embag.ids.padding import pad
+from tf_embag.keys.encoding import encode_keys
 from tf_embag.keys.settings import Keys
 from tf_embag.lookup.many_tables import lookup_batch
 from tf_embag.lookup.one_table import embedding_bag, take_grad

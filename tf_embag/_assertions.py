@@ -26,22 +26,29 @@ def require(ok: tf.Tensor, message: str, details: Callable[[], dict[str, Any]] =
         text = "".join(str(p.numpy() if tf.is_tensor(p) else p) for p in pieces)
         raise tf.errors.InvalidArgumentError(None, None, text)
     # Formatting the message would take a string op, and XLA could no longer compile the graph.
-    return [tf.raw_ops.Assert(condition=ok, data=pieces, summarize=8)]
+    return [tf.raw_ops.Assert(condition=ok, data=pieces, summarize=256)]
 
 
 def require_none(bad: tf.Tensor, message: str, **values: tf.Tensor) -> list[Any]:
     """Raises if any of the vector `bad` holds; the first gives `{position}` and the `values`."""
 
     def details() -> dict[str, Any]:
-        position = tf.argmax(tf.concat([tf.cast(bad, tf.int32), [1]], 0))
-        found = {"position": position}
-        for name, value in values.items():  # the padding stands in when nothing is bad
-            found[name] = tf.gather(
-                tf.pad(value, [[0, 1]] + [[0, 0]] * (len(value.shape) - 1)), position
-            )
-        return found
+        position = first_of(bad)
+        return {"position": position} | {name: entry(x, position) for name, x in values.items()}
 
     return require(~tf.reduce_any(bad), message, details)
+
+
+def first_of(flags: tf.Tensor) -> tf.Tensor:
+    """For a message: the position of the first flag that is set, or else the one past the last."""
+    return tf.argmax(tf.concat([tf.cast(flags, tf.int32), [1]], 0))
+
+
+def entry(values: tf.Tensor, position: tf.Tensor) -> tf.Tensor:
+    """The entry at a position from `first_of`, or those at a vector of positions."""
+    if position.shape.rank:
+        return tf.gather(values, position)
+    return tf.gather(tf.pad(values, [[0, 1]] + [[0, 0]] * (len(values.shape) - 1)), position)
 
 
 def after(assertions: Sequence[Any], tensor: tf.Tensor) -> tf.Tensor:

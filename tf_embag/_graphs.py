@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -62,23 +63,34 @@ class IdUse(NamedTuple):
     ids: Any
     weights: Any
     joined: Sequence[str]  # the features of a joined batch; otherwise empty
-    scope: str  # the name scope of the lookup's ops
 
 
-_uses: ContextVar[list[IdUse] | None] = ContextVar("uses", default=None)
+@dataclass
+class Watched:
+    """What the lookups of a trace took and gave, from which an export can tell its ids."""
+
+    uses: list[IdUse] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)
+
+
+_watched: ContextVar[Watched | None] = ContextVar("watched", default=None)
 
 
 @contextlib.contextmanager
-def watching_ids() -> Iterator[list[IdUse]]:
-    """Gives a list that fills with what the lookups are given, so an export can tell its ids."""
-    uses: list[IdUse] = []
-    token = _uses.set(uses)
+def watching_lookups() -> Iterator[Watched]:
+    watched = Watched()
+    token = _watched.set(watched)
     try:
-        yield uses
+        yield watched
     finally:
-        _uses.reset(token)
+        _watched.reset(token)
 
 
 def note_ids(ids: Any, weights: Any, joined: Sequence[str] = ()) -> None:
-    if (uses := _uses.get()) is not None:
-        uses.append(IdUse(ids, weights, joined, tf.get_current_name_scope()))
+    if (watched := _watched.get()) is not None:
+        watched.uses.append(IdUse(ids, weights, joined))
+
+
+def note_outputs(outputs: Any) -> None:
+    if (watched := _watched.get()) is not None:
+        watched.outputs.append(outputs)

@@ -10,7 +10,10 @@ template <typename A>
 struct Pooling {
   int table = 0;
   Combiner combiner = Combiner::kSum;
-  const A* weights = nullptr;  // all those of its input, as they were given
+  const A* weights = nullptr;           // all those of its input, as they were given
+  const A* position_weights = nullptr;  // [max_length]: each multiplies the weight in its place
+  // Each id is a bag of its own. With a max_length so is each place, which makes a sequence.
+  bool unpooled = false;
 };
 
 template <typename A>
@@ -20,7 +23,7 @@ class DirectBatch {
   DirectBatch(BagReader reader, std::vector<Table> tables, bool concatenate);
 
   // Checks everything but the ids' values. `features` has an entry for each of the reader's.
-  Error Read(const std::vector<Pooling<A>>& features, const Threads& threads);
+  Error Read(std::vector<Pooling<A>> features, const Threads& threads);
 
   // The shape of the one output, or of each feature's.
   std::vector<std::vector<int64_t>> OutputShapes() const;
@@ -47,9 +50,16 @@ class DirectBatch {
     return views;
   }
 
-  // Adds the gradient of a feature's weights to `gradient`, which is laid out as they were given.
-  Error AddWeightGradients(int feature, const Upstream<A>& upstream, A* gradient,
+  // Adds to the gradients of a feature's weights, which are laid out as they were given, and of its
+  // position weights. Each is null if the feature has none.
+  Error AddWeightGradients(int feature, const Upstream<A>& upstream, A* of_weights, A* of_positions,
                            const Threads& threads) const;
+
+  // Marks each of a feature's ids that its table's lookup uses.
+  void WriteMask(int feature, bool* mask) const;
+
+  // The shape of a feature's own output, without the width.
+  const std::vector<int64_t>& BatchShape(int feature) const { return shapes_[feature]; }
 
   Batch<A> batch;
 
@@ -59,12 +69,29 @@ class DirectBatch {
     int64_t column = 0, divisors = 0, winners = 0;
   };
 
+  // What had to be made anew for a feature.
+  struct Copies {
+    Buffer<int64_t> ids;
+    Buffer<A> weights;
+  };
+
+  Error Measure(int feature);
   Error CheckOneRowEach() const;
+  bool IsSequence(int feature) const;
+  void Arrange(int feature);
+
+  // Calls visit(entry, position, place) for each id within max_length. `entry` is its index in the
+  // batch, and `position` that among the reader's ids.
+  template <typename Visit>
+  void ForEachPlace(int feature, Visit visit) const;
 
   BagReader reader_;
   const bool concatenate_;
   std::vector<Place> places_;  // [features + 1]
-  std::vector<Buffer<A>> weights_;
+  std::vector<Pooling<A>> features_;
+  std::vector<std::vector<int64_t>> shapes_;
+  std::vector<Copies> copies_;
+  Buffer<int64_t> one_each_;  // the splits of every feature that is not pooled
 };
 
 }  // namespace embag

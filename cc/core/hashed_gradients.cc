@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "cc/core/divisors.h"
 #include "cc/core/kernels.h"
 #include "cc/core/memory.h"
 #include "cc/core/plan.h"
@@ -192,7 +193,7 @@ class alignas(64) TableSums {
     ScatterJob<A> job = {
         uses,  feature.weights, size, upstream.values, upstream.stride ? upstream.stride : width,
         width, sums.get()};
-    if (Divides(feature.combiner)) {
+    if (NeedsDividing(feature, upstream)) {
       for (int64_t b = 0; b < feature.bags; ++b) {
         kernels_.divide(&divided_[b * width], job.gradients + b * job.stride, upstream.divisors[b],
                         width);

@@ -294,19 +294,37 @@ Error BagReader::ReadFeature(int f) {
     }
     if (Error error = CheckSplits(name(f), bags.splits, bags.count, bags.ids.size)) return error;
   }
+  bags.firsts = bags.splits;
   if (features_[f].max_length >= 0) Truncate(f);
   return {};
 }
 
 void BagReader::Truncate(int f) {
+  const Selection& feature = features_[f];
   FeatureBags& bags = bags_[f];
-  Buffer<int64_t>& ids = copies_[f].ids;
+  Buffer<int64_t>&ids = copies_[f].ids, &firsts = copies_[f].firsts;
+  const auto is_padding = [&](int64_t id) { return id == kNoId || id == feature.padding; };
+  if (feature.keep_last) bags.firsts = (firsts = Buffer<int64_t>(bags.count)).get();
   for (int64_t bag = 0; bag < bags.count; ++bag) {
-    const int64_t begin = bags.splits[bag], end = bags.splits[bag + 1];
-    if (end - begin <= features_[f].max_length) continue;
+    const int64_t begin = bags.splits[bag];
+    int64_t end = bags.splits[bag + 1];
+    if (feature.keep_last) {
+      while (end > begin && is_padding(bags.ids[end - 1])) --end;
+      firsts[bag] = std::max(begin, end - feature.max_length);
+    }
+    if (end - begin <= feature.max_length) continue;
     if (!ids.get()) bags.ids = {(ids = Widened(bags.ids)).get(), bags.ids.size};
-    std::fill(&ids[begin + features_[f].max_length], ids.get() + end, kNoId);
+    std::fill(&ids[begin], ids.get() + bags.firsts[bag], kNoId);
+    std::fill(ids.get() + bags.firsts[bag] + feature.max_length, ids.get() + end, kNoId);
   }
+}
+
+std::vector<int64_t> BagReader::ShapeOfIds(size_t f) const {
+  const IdTensor& input = inputs_[features_[f].input];
+  if (input.form != Form::kDense) return {bags_[f].ids.size};
+  std::vector<int64_t> shape = input.layout.shape;
+  if (input.joined_features) shape.erase(shape.begin() + 1);
+  return shape;
 }
 
 Error BagReader::ReadSparse(int f) {

@@ -30,7 +30,8 @@ struct IdTensor {
   int64_t joined_features = 0;  // the length of axis 1; 0 unless it is a joined batch
   Ids ids;
   Layout layout;
-  std::optional<Layout> weights_layout;  // which must agree with the ids'
+  std::optional<Layout> weights_layout;      // which must agree with the ids'
+  std::shared_ptr<Buffer<int64_t>> own_ids;  // what `ids` points to, if they were made for the call
 };
 
 // Where a feature's ids are.
@@ -38,7 +39,9 @@ struct Selection {
   std::string_view name;
   int input = 0;
   int64_t column = 0;       // in a joined batch; below its `joined_features`
-  int64_t max_length = -1;  // ids past this many places of their bag become kNoId; -1 keeps all
+  int64_t max_length = -1;  // all but this many places of each bag become kNoId; -1 keeps all
+  bool keep_last = false;   // whether those are the last places
+  int64_t padding = kNoId;  // this id, like kNoId, takes up no place at the end of a bag
 };
 
 // A feature's ids in the order of their bags: in place where they can be, and otherwise copied.
@@ -50,6 +53,7 @@ struct FeatureBags {
   // Where each id, and each id's weight, is among the input's values. Null means in the same place.
   const int64_t* positions = nullptr;
   const int64_t* weight_positions = nullptr;
+  const int64_t* firsts = nullptr;  // [count]: where the places that each bag keeps begin
 };
 
 class BagReader {
@@ -67,11 +71,15 @@ class BagReader {
 
   const FeatureBags& operator[](size_t feature) const { return bags_[feature]; }
   std::string_view name(size_t feature) const { return features_[feature].name; }
+  int64_t max_length(size_t feature) const { return features_[feature].max_length; }
+
+  // After Measure: the shape of a dense feature's ids, and for other forms their number.
+  std::vector<int64_t> ShapeOfIds(size_t feature) const;
 
  private:
   // What had to be copied for a feature of its own input, or for all those of a joined batch.
   struct Copies {
-    Buffer<int64_t> ids, splits, positions, weight_positions;
+    Buffer<int64_t> ids, splits, positions, weight_positions, firsts;
   };
 
   // A joined batch is read in blocks of examples.

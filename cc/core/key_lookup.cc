@@ -30,14 +30,32 @@ bool IsLeftOut(const KeyedTable& table, int64_t key) {
   return key == kNoId || key == table.padding;
 }
 
-int64_t HashedRow(const KeyedTable& table, uint64_t hash) {
-  return table.hashed_rows ? (hash >> 1) % table.hashed_rows : kNoId;
-}
+// The row that a key without one of its own is hashed to. A 64-bit division takes up to 90 cycles
+// on Intel's cores, so the remainder comes from a reciprocal, whose quotient is at most 1 too
+// small.
+class HashedRows {
+ public:
+  HashedRows(uint64_t rows, int64_t missing)
+      : rows_(rows), reciprocal_(rows ? UINT64_MAX / rows : 0), missing_(missing) {}
+
+  int64_t Of(uint64_t hash) const {
+    if (!rows_) return missing_;
+    const uint64_t number = hash >> 1;
+    const uint64_t quotient = static_cast<unsigned __int128>(number) * reciprocal_ >> 64;
+    const uint64_t rest = number - quotient * rows_;
+    return rest < rows_ ? rest : rest - rows_;
+  }
+
+ private:
+  uint64_t rows_, reciprocal_;
+  int64_t missing_;
+};
 
 void HashKeys(const KeyedTable& table, const Task& task) {
+  const HashedRows hashed(table.hashed_rows, task.list->missing);
   for (int64_t i = task.begin; i < task.end; ++i) {
     const int64_t key = task.list->keys[i];
-    RowOf(*task.list, i) = IsLeftOut(table, key) ? kNoId : HashedRow(table, Mix(key));
+    RowOf(*task.list, i) = IsLeftOut(table, key) ? kNoId : hashed.Of(Mix(key));
   }
 }
 
@@ -54,6 +72,7 @@ template <bool kTrains, typename Key>
 void SearchKeys(const KeyedTable table, const KeyList list, const Key* keys, Task& task) {
   const KeyMap& map = *table.map;
   const KeyIndex index = map.index();
+  const HashedRows hashed(table.hashed_rows, list.missing);
   KeyEntry* const entries = map.entries();
   const uint32_t step = map.header().step;
   const int64_t begin = task.begin, count = task.end - begin;
@@ -71,7 +90,7 @@ void SearchKeys(const KeyedTable table, const KeyList list, const Key* keys, Tas
     if (!kTrains && row >= 0 && table.as_of && map.ChangedSince(row, *table.as_of)) row = -1;
     if (kTrains && row >= 0) MarkUsed(entries[row], step, &unread);
     if (kTrains && row < 0) task.misses[task.miss_count++] = i;
-    return row < 0 ? HashedRow(table, hashes[i]) : row;
+    return row < 0 ? hashed.Of(hashes[i]) : row;
   };
   for (int64_t first = 0; first < count + 2 * kAhead; first += kGroup) {
     const auto each = [&](int64_t lag, const auto& body) {

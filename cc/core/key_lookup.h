@@ -23,6 +23,7 @@ struct KeyList {
   Ids keys;
   int64_t* rows = nullptr;             // kNoId for a key that is left out
   const int64_t* positions = nullptr;  // of each key's row in `rows`; null means the key's own
+  int64_t missing = kNoId;  // for a key that is not left out, but has no row and is not hashed
 };
 
 // The rows that a call has set aside, and what KeyMap::Place must be given for them.

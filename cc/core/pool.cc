@@ -70,7 +70,7 @@ class Pooler {
 
     if (!whole) {
       partial_tallies_[task.piece] = Count(combiner, job, 0);
-    } else if (combiner == Combiner::kSum) {
+    } else if (combiner == Combiner::kSum || (!is_max && HasOneIdEach(job, bags))) {
       if (output.divisors) std::fill_n(output.divisors + task.first_bag, bags, A(1));
     } else {
       for (int64_t bag = 0; bag < bags; ++bag) {
@@ -177,6 +177,13 @@ class Pooler {
     }
   }
 
+  // Without weights, the divisor of such a bag is 1 under every combiner.
+  static bool HasOneIdEach(const SumJob<A>& job, int64_t bags) {
+    int64_t differences = job.weights != nullptr;
+    for (int64_t b = 0; b < bags; ++b) differences |= (job.splits[b + 1] - job.splits[b]) ^ 1;
+    return !differences;
+  }
+
   static Tally<A> Count(Combiner combiner, const SumJob<A>& job, int64_t bag) {
     Tally<A> tally = {0, job.splits[bag + 1] - job.splits[bag]};
     if (!job.weights || !Divides(combiner)) {
@@ -197,7 +204,7 @@ class Pooler {
     if (outputs_[feature].divisors) outputs_[feature].divisors[bag] = divisor;
     if (options_.zeros) {
       std::fill_n(values, table.width, A(0));
-    } else if (Divides(combiner)) {
+    } else if (Divides(combiner) && divisor != 1) {
       kernels_.divide(values, values, divisor, table.width);
     }
     if (divisor != 0 || tally.ids == 0 || !options_.strict_divisors) return;

@@ -1,5 +1,7 @@
 #include "cc/core/row_gradients.h"
 
+#include "cc/core/divisors.h"
+
 namespace embag {
 namespace {
 
@@ -46,7 +48,7 @@ void RowGradients<A>::Join(const std::vector<Upstream<A>>& upstreams) {
   for (size_t f = 0; f < batch_.features.size(); ++f) {
     const Feature<A>& feature = batch_.features[f];
     const int t = feature.table;
-    if (features[t] == 1 && !Divides(feature.combiner)) {
+    if (features[t] == 1 && !NeedsDividing(feature, upstreams[f])) {
       joined_[t].stride = StrideOf(upstreams[f], batch_.tables[t]);
       joined_[t].values = upstreams[f].values, joined_[t].winners = upstreams[f].winners;
       continue;

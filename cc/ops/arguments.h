@@ -30,9 +30,19 @@ inline absl::Status ToStatus(const Error& error) {
 // A list attribute that must have `size` entries.
 template <typename T>
 absl::Status ReadList(OpKernelConstruction* c, const char* name, size_t size, std::vector<T>* out) {
+  out->clear();  // GetAttr appends
   TF_RETURN_IF_ERROR(c->GetAttr(name, out));
   if (out->size() == size) return absl::OkStatus();
   return Invalid(name, " must have ", size, " entries; got ", out->size(), ".");
+}
+
+// A flag for each of `size` things, which an empty list leaves all false.
+inline absl::Status ReadFlags(OpKernelConstruction* c, const char* name, size_t size,
+                              std::vector<bool>* out) {
+  TF_RETURN_IF_ERROR(c->GetAttr(name, out));
+  if (!out->empty()) return ReadList(c, name, size, out);
+  out->resize(size);
+  return absl::OkStatus();
 }
 
 // The `storage` attribute, which must suit the type of the arithmetic.

@@ -1,4 +1,8 @@
-// The ops' signatures. SavedModels hold them, so they may only gain attributes with defaults.
+// The ops' signatures. SavedModels hold them, so they may only gain attributes with defaults, and
+// lists of inputs that are empty by default.
+//
+// The first four ops take ids as flat bags. They serve the GPU, and on a CPU the SavedModels of
+// earlier releases. New graphs for a CPU hold the direct ops, which follow them.
 #include "cc/ops/direct_arguments.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
@@ -142,17 +146,27 @@ REGISTER_OP("EmbagOutput")
     .SetShapeFn(tensorflow::shape_inference::UnchangedShape);
 
 // The direct ops do what the four above do, on ids in the forms that users give. Here each feature
-// has its own combiner, and the tables' sizes are known. With `concatenate` there is one output.
-#define EMBAG_DIRECT_FEATURES                 \
-  EMBAG_ID_TENSORS.Attr("T: {float, double}") \
-      .Attr("table_ids: list(int)")           \
-      .Attr("combiners: list(string)")        \
-      .Attr("table_names: list(string)")      \
-      .Attr("paddings: list(int)")            \
-      .Attr("skip_out_of_range: list(bool)")  \
-      .Attr("scale_by_frequency: list(bool)") \
-      .Attr("rows: list(int)")                \
-      .Attr("widths: list(int)")              \
+// has its own combiner. With `concatenate` there is one output. `sizes` is empty, or is one tensor
+// of each table's rows and width, for tables whose sizes are not known while tracing.
+// `position_weights` has a vector for each feature that `by_position` marks. An `unpooled` feature
+// gives a row for each id, or with a max_length for each place. An empty list marks no feature.
+#define EMBAG_DIRECT_FEATURES                           \
+  EMBAG_ID_TENSORS("int32, int64")                      \
+      .Input("sizes: Z * int64")                        \
+      .Input("position_weights: Tplaces")               \
+      .Attr("Z: int >= 0 = 0")                          \
+      .Attr("Tplaces: list({float, double}) >= 0 = []") \
+      .Attr("by_position: list(bool) = []")             \
+      .Attr("unpooled: list(bool) = []")                \
+      .Attr("T: {float, double}")                       \
+      .Attr("table_ids: list(int)")                     \
+      .Attr("combiners: list(string)")                  \
+      .Attr("table_names: list(string)")                \
+      .Attr("paddings: list(int)")                      \
+      .Attr("skip_out_of_range: list(bool)")            \
+      .Attr("scale_by_frequency: list(bool)")           \
+      .Attr("rows: list(int)")                          \
+      .Attr("widths: list(int)")                        \
       .Attr("concatenate: bool")
 
 #define EMBAG_DIRECT_NORMS                                                       \
@@ -169,23 +183,30 @@ REGISTER_OP("EmbagOutput")
   Input("upstreams: N * T").Input("divisors: T").Input("winners: int32").Attr("N: int >= 1")
 
 // `divisors` holds those of the features that divide, and `winners` those of the "max" features,
-// end to end. `shapes` is what the caller knows of the outputs' shapes.
+// end to end. `shapes` is what the caller knows of the outputs' shapes. Each of the K unpooled
+// features that `masked` names gets a mask of the rows that stand for an id.
 REGISTER_OP("EmbagDirectLookup")
     .EMBAG_DIRECT_TABLES.EMBAG_DIRECT_FEATURES.Output("pooled: N * T")
     .Output("divisors: T")
     .Output("winners: int32")
+    .Output("masks: K * bool")
+    .Attr("K: int >= 0 = 0")
+    .Attr("masked: list(int) = []")
     .Attr("N: int >= 1")
     .Attr("shapes: list(shape)")
     .Attr("gradients: list(string)")
     .Attr("clip_gradients: list(bool)")
     .Attr("zeros: bool = false")
+    .Attr("strict_divisors: bool = false")
     .SetIsStateful()
     .SetShapeFn([](InferenceContext* c) {
       std::vector<tensorflow::PartialTensorShape> shapes;
       TF_RETURN_IF_ERROR(c->GetAttr("shapes", &shapes));
-      const size_t count = c->num_outputs() - 2;
+      int count;
+      TF_RETURN_IF_ERROR(c->GetAttr("N", &count));
       shapes.resize(count);
-      for (size_t i = 0; i < count; ++i) {
+      for (int i = count; i < c->num_outputs(); ++i) c->set_output(i, c->UnknownShape());
+      for (int i = 0; i < count; ++i) {
         ShapeHandle shape;
         TF_RETURN_IF_ERROR(c->MakeShapeFromPartialTensorShape(shapes[i], &shape));
         c->set_output(i, shape);
@@ -220,29 +241,30 @@ REGISTER_OP("EmbagDirectTableGrad")
       const size_t count = c->num_outputs() / 2;
       for (size_t i = 0; i < count; ++i) {
         const size_t table = i < selected.size() ? selected[i] : widths.size();
-        if (table >= widths.size() || widths[table] < 0) {
-          return absl::InvalidArgumentError("selected must name M tables that have widths.");
+        if (table >= widths.size()) {
+          return absl::InvalidArgumentError("selected must name M tables.");
         }
         const DimensionHandle touched = c->UnknownDim();
         c->set_output(i, c->Vector(touched));
-        c->set_output(count + i, c->Matrix(touched, widths[table]));
+        c->set_output(count + i, c->Matrix(touched, widths[table] < 0 ? c->UnknownDim()
+                                                                      : c->MakeDim(widths[table])));
       }
       return absl::OkStatus();
     });
 
-// The gradient of each of `weights`, from the features that `selected` names.
+// The gradient of each of `weights` and `position_weights`, from the features that `selected`
+// names.
 REGISTER_OP("EmbagDirectWeightsGrad")
     .EMBAG_DIRECT_TABLES.EMBAG_DIRECT_FEATURES.EMBAG_DIRECT_UPSTREAMS.Output("gradients: Tweights")
+    .Output("position_gradients: Tplaces")
     .Attr("selected: list(int)")
     .SetIsStateful()
     .SetShapeFn([](InferenceContext* c) {
-      const int end = c->num_inputs() - 2;
-      int64_t upstreams;
-      TF_RETURN_IF_ERROR(c->GetAttr("N", &upstreams));
-      for (int i = 0; i < c->num_outputs(); ++i) {
-        c->set_output(i, c->input(end - upstreams - c->num_outputs() + i));
-      }
-      return absl::OkStatus();
+      std::vector<ShapeHandle> weights, position_weights;
+      TF_RETURN_IF_ERROR(c->input("weights", &weights));
+      TF_RETURN_IF_ERROR(c->input("position_weights", &position_weights));
+      TF_RETURN_IF_ERROR(c->set_output("gradients", weights));
+      return c->set_output("position_gradients", position_weights);
     });
 
 // EmbagDirectTableGrad and an optimizer's step in one, for the tables that `selected` names.

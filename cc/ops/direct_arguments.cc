@@ -1,5 +1,7 @@
 #include "cc/ops/direct_arguments.h"
 
+#include "cc/ops/string_keys.h"
+
 namespace embag {
 namespace {
 
@@ -116,11 +118,17 @@ absl::Status IdArguments::Init(OpKernelConstruction* c) {
   std::vector<DataType> id_types, weight_types;
   TF_RETURN_IF_ERROR(ReadList(c, "Tids", tensors, &id_types));
   TF_RETURN_IF_ERROR(ReadList(c, "Tweights", weights, &weight_types));
+  for (const Input& input : inputs_) id_types[input.values] = tensorflow::DT_INT64;
+  if (std::count(id_types.begin(), id_types.end(), tensorflow::DT_STRING)) {
+    return Invalid("Only an input's values may be strings, and not its layout.");
+  }
 
   TF_RETURN_IF_ERROR(c->GetAttr("feature_names", &names_));
   TF_RETURN_IF_ERROR(ReadList(c, "feature_inputs", names_.size(), &feature_inputs));
   TF_RETURN_IF_ERROR(ReadList(c, "columns", names_.size(), &columns));
   TF_RETURN_IF_ERROR(ReadList(c, "max_lengths", names_.size(), &max_lengths));
+  std::vector<bool> keep_last;
+  TF_RETURN_IF_ERROR(ReadFlags(c, "keep_last", names_.size(), &keep_last));
   if (names_.empty()) return Invalid("The op needs at least one feature.");
   for (size_t f = 0; f < names_.size(); ++f) {
     const size_t number = feature_inputs[f];
@@ -129,21 +137,30 @@ absl::Status IdArguments::Init(OpKernelConstruction* c) {
       return Invalid("Feature '", names_[f], "' reads column ", columns[f], " of input ",
                      feature_inputs[f], ", which does not exist.");
     }
-    features_.push_back({names_[f], static_cast<int>(number), columns[f], max_lengths[f]});
+    features_.push_back(
+        {names_[f], static_cast<int>(number), columns[f], max_lengths[f], keep_last[f]});
     if (inputs_[number].feature.empty()) inputs_[number].feature = names_[f];
   }
   return absl::OkStatus();
 }
 
-absl::Status IdArguments::Read(OpKernelContext* c, std::vector<IdTensor>* out) const {
+absl::Status IdArguments::Read(OpKernelContext* c, const Threads& threads,
+                               std::vector<IdTensor>* out) const {
   OpInputList tensors, weights;
   TF_RETURN_IF_ERROR(c->input_list("id_tensors", &tensors));
   TF_RETURN_IF_ERROR(c->input_list("weights", &weights));
   out->reserve(inputs_.size());
+  std::vector<StringKeys> strings;
   for (const Input& input : inputs_) {
     IdTensor& ids = out->emplace_back();
     ids.form = input.form, ids.joined_features = input.joined_features;
     ids.ids = IdsOf(tensors[input.values]);
+    if (tensors[input.values].dtype() == tensorflow::DT_STRING) {
+      ids.own_ids = std::make_shared<Buffer<int64_t>>(ids.ids.size);
+      ids.ids = {ids.own_ids->get(), ids.ids.size};
+      strings.push_back(
+          {DataOf<tensorflow::tstring>(tensors[input.values]), ids.own_ids->get(), ids.ids.size});
+    }
     TF_RETURN_IF_ERROR(ReadLayout(input.form, input.joined_features, tensors[input.values], "ids",
                                   tensors, input.values + 1, input.feature, &ids.layout));
     if (input.weights < 0) continue;
@@ -151,16 +168,19 @@ absl::Status IdArguments::Read(OpKernelContext* c, std::vector<IdTensor>* out) c
                                   "weights", tensors, input.weights_layout, input.feature,
                                   &ids.weights_layout.emplace(Layout())));
   }
+  EncodeStrings(strings, threads);
   return absl::OkStatus();
 }
 
 absl::Status DirectArguments::Init(OpKernelConstruction* c) {
   DataType arithmetic;
-  std::vector<DataType> weight_types;
+  std::vector<DataType> types;
   TF_RETURN_IF_ERROR(c->GetAttr("T", &arithmetic));
-  TF_RETURN_IF_ERROR(c->GetAttr("Tweights", &weight_types));
-  for (const DataType type : weight_types) {
-    if (type != arithmetic) return Invalid("The weights must have the type T.");
+  for (const char* name : {"Tweights", "Tplaces"}) {
+    TF_RETURN_IF_ERROR(c->GetAttr(name, &types));
+    for (const DataType type : types) {
+      if (type != arithmetic) return Invalid("The weights must have the type T.");
+    }
   }
   TF_RETURN_IF_ERROR(ids_.Init(c));
   TF_RETURN_IF_ERROR(tables_.Init(c));
@@ -169,8 +189,16 @@ absl::Status DirectArguments::Init(OpKernelConstruction* c) {
   TF_RETURN_IF_ERROR(ReadList(c, "rows", tables_.size(), &rows_));
   TF_RETURN_IF_ERROR(ReadList(c, "widths", tables_.size(), &widths_));
   TF_RETURN_IF_ERROR(c->GetAttr("concatenate", &concatenate_));
+  TF_RETURN_IF_ERROR(ReadFlags(c, "unpooled", ids_.features().size(), &unpooled_));
+  std::vector<bool> by_position;
+  TF_RETURN_IF_ERROR(ReadFlags(c, "by_position", ids_.features().size(), &by_position));
+  int64_t vectors = 0;
+  for (const bool has_one : by_position) position_weights_.push_back(has_one ? vectors++ : -1);
+  TF_RETURN_IF_ERROR(ReadList(c, "Tplaces", vectors, &types));
   const int64_t outputs = concatenate_ ? 1 : ids_.features().size();
-  int64_t given = outputs, window = 0;
+  int64_t given = outputs, window = 0, sizes;
+  TF_RETURN_IF_ERROR(c->GetAttr("Z", &sizes));
+  sized_by_input_ = sizes > 0;
   if (c->HasAttr("W")) TF_RETURN_IF_ERROR(c->GetAttr("W", &window));
   windowed_ = window > 0;
   if (windowed_ && (window != 2 || outputs != 1)) {
@@ -184,21 +212,39 @@ template <typename A>
 absl::Status DirectArguments::Read(OpKernelContext* c, const Threads& threads,
                                    std::optional<DirectBatch<A>>* batch) const {
   std::vector<Table> tables(tables_.size());
-  for (size_t t = 0; t < tables.size(); ++t)
-    tables[t].rows = rows_[t], tables[t].width = widths_[t];
+  OpInputList sizes;
+  TF_RETURN_IF_ERROR(c->input_list("sizes", &sizes));
+  if (sized_by_input_ && sizes[0].NumElements() != 2 * static_cast<int64_t>(tables.size())) {
+    return Invalid("Each table must be [rows, width]; got the sizes ", sizes[0].SummarizeValue(8),
+                   ".");
+  }
+  for (size_t t = 0; t < tables.size(); ++t) {
+    tables[t].rows = sized_by_input_ ? DataOf<int64_t>(sizes[0])[2 * t] : rows_[t];
+    tables[t].width = sized_by_input_ ? DataOf<int64_t>(sizes[0])[2 * t + 1] : widths_[t];
+  }
   TF_RETURN_IF_ERROR(tables_.Apply(&tables));
   std::vector<IdTensor> inputs;
-  OpInputList weights;
-  TF_RETURN_IF_ERROR(ids_.Read(c, &inputs));
+  OpInputList weights, position_weights;
+  TF_RETURN_IF_ERROR(ids_.Read(c, threads, &inputs));
   TF_RETURN_IF_ERROR(c->input_list("weights", &weights));
-  std::vector<Pooling<A>> features;
-  for (size_t f = 0; f < table_ids_.size(); ++f) {
-    const int own = ids_.weights_of(ids_.features()[f].input);
-    features.push_back({static_cast<int>(table_ids_[f]), combiners_[f],
-                        own < 0 ? nullptr : DataOf<A>(weights[own])});
+  TF_RETURN_IF_ERROR(c->input_list("position_weights", &position_weights));
+  std::vector<Selection> selections = ids_.features();
+  std::vector<Pooling<A>> features(selections.size());
+  for (size_t f = 0; f < features.size(); ++f) {
+    Selection& selection = selections[f];
+    if (const int64_t row = tables[table_ids_[f]].padding; row >= 0) selection.padding = row;
+    const int own = ids_.weights_of(selection.input);
+    features[f] = {static_cast<int>(table_ids_[f]), combiners_[f],
+                   own < 0 ? nullptr : DataOf<A>(weights[own]), nullptr, unpooled_[f]};
+    if (position_weights_[f] < 0) continue;
+    const Tensor& factors = position_weights[position_weights_[f]];
+    TF_RETURN_IF_ERROR(
+        ExpectShape(factors, {selection.max_length}, "position weights", selection.name));
+    features[f].position_weights = DataOf<A>(factors);
   }
-  batch->emplace(BagReader(std::move(inputs), ids_.features()), std::move(tables), concatenate_);
-  return ToStatus((*batch)->Read(features, threads));
+  batch->emplace(BagReader(std::move(inputs), std::move(selections)), std::move(tables),
+                 concatenate_);
+  return ToStatus((*batch)->Read(std::move(features), threads));
 }
 
 template <typename A>

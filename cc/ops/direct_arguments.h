@@ -11,11 +11,12 @@
 //   "sparse": indices and dense shape;  "ragged": the row splits, and the outer ones if joined.
 // An entry of `weight_layouts` is "none", "shared" or "own"; `weights` holds the values of those
 // that are not "none". `joined_features` is 0 for the ids of one feature. Feature f reads column
-// columns[f] of input feature_inputs[f]. A max_length of -1 means none.
-#define EMBAG_ID_TENSORS                            \
+// columns[f] of input feature_inputs[f]. A max_length of -1 means none. Values that are
+// strings are read as their keys.
+#define EMBAG_ID_TENSORS(types)                     \
   Input("id_tensors: Tids")                         \
       .Input("weights: Tweights")                   \
-      .Attr("Tids: list({int32, int64})")           \
+      .Attr("Tids: list({" types "})")              \
       .Attr("Tweights: list({float, double}) >= 0") \
       .Attr("forms: list(string)")                  \
       .Attr("weight_layouts: list(string)")         \
@@ -23,7 +24,8 @@
       .Attr("feature_names: list(string)")          \
       .Attr("feature_inputs: list(int)")            \
       .Attr("columns: list(int)")                   \
-      .Attr("max_lengths: list(int)")
+      .Attr("max_lengths: list(int)")               \
+      .Attr("keep_last: list(bool) = []")
 
 namespace embag {
 
@@ -42,7 +44,8 @@ class IdArguments {
   // An input's first entry in `id_tensors`, which is its values.
   int values_of(int input) const { return inputs_[input].values; }
 
-  absl::Status Read(OpKernelContext* c, std::vector<IdTensor>* inputs) const;
+  absl::Status Read(OpKernelContext* c, const Threads& threads,
+                    std::vector<IdTensor>* inputs) const;
 
  private:
   struct Input {
@@ -66,6 +69,9 @@ class DirectArguments {
   const IdArguments& ids() const { return ids_; }
   const TableOptions& tables() const { return tables_; }
 
+  // A feature's entry in `position_weights`, or -1.
+  int position_weights_of(int feature) const { return position_weights_[feature]; }
+
   // The tables have their sizes and options, and no data.
   template <typename A>
   absl::Status Read(OpKernelContext* c, const Threads& threads,
@@ -80,7 +86,9 @@ class DirectArguments {
   TableOptions tables_;
   std::vector<int64_t> table_ids_, rows_, widths_;
   std::vector<Combiner> combiners_;
-  bool concatenate_ = false, windowed_ = false;
+  std::vector<bool> unpooled_;
+  std::vector<int> position_weights_;
+  bool concatenate_ = false, windowed_ = false, sized_by_input_ = false;
 };
 
 // A list attribute of distinct numbers below `end`.

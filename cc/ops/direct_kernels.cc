@@ -24,7 +24,13 @@ absl::Status LockTables(const TableArguments& arguments, LockedInputs* inputs,
   TF_RETURN_IF_ERROR(inputs->Lock(tables->size()));
   for (size_t t = 0; t < tables->size(); ++t) {
     Table& table = (*tables)[t];
+    const int64_t rows = table.rows, width = table.width;
     TF_RETURN_IF_ERROR(arguments.Read(t, table.name, (*inputs)[t], &table));
+    if (table.rows != rows || table.width != width) {
+      return Invalid("Table '", table.name, "' had ", rows, " rows of width ", width,
+                     " when the lookup began, but now has the shape ",
+                     (*inputs)[t].shape().DebugString(), ". Do not resize a table during a step.");
+    }
   }
   return absl::OkStatus();
 }
@@ -33,13 +39,31 @@ struct DirectLookupCall {
   absl::Status Init(OpKernelConstruction* c) {
     TF_RETURN_IF_ERROR(direct.Init(c));
     TF_RETURN_IF_ERROR(c->GetAttr("zeros", &options.zeros));
+    TF_RETURN_IF_ERROR(c->GetAttr("strict_divisors", &options.strict_divisors));
+    TF_RETURN_IF_ERROR(ReadSubset(c, "masked", direct.ids().features().size(), &masked));
+    int masks;
+    TF_RETURN_IF_ERROR(c->GetAttr("K", &masks));
+    if (static_cast<size_t>(masks) != masked.size()) return Invalid("masked must have K entries.");
     return tables.Init(c, direct.tables().size());
   }
 
   DirectArguments direct;
   TableArguments tables;
   PoolOptions options;
+  std::vector<int> masked;  // features
 };
+
+template <typename A>
+absl::Status OutputMask(OpKernelContext* c, int output, const DirectBatch<A>& read, int f) {
+  const Feature<A>& feature = read.batch.features[f];
+  if (feature.bags != feature.ids.size) return Invalid("Only unpooled features have masks.");
+  tensorflow::TensorShape shape;
+  void* mask;
+  TF_RETURN_IF_ERROR(tensorflow::TensorShape::BuildTensorShape(read.BatchShape(f), &shape));
+  TF_RETURN_IF_ERROR(MakeOutput(c, output, shape, &mask));
+  read.WriteMask(f, static_cast<bool*>(mask));
+  return absl::OkStatus();
+}
 
 template <typename A>
 absl::Status Lookup(const DirectLookupCall& call, OpKernelContext* c) {
@@ -57,6 +81,9 @@ absl::Status Lookup(const DirectLookupCall& call, OpKernelContext* c) {
   void *divisors, *winners;
   TF_RETURN_IF_ERROR(MakeOutput(c, outputs.size(), {read->divisor_count()}, &divisors));
   TF_RETURN_IF_ERROR(MakeOutput(c, outputs.size() + 1, {read->winner_count()}, &winners));
+  for (size_t k = 0; k < call.masked.size(); ++k) {
+    TF_RETURN_IF_ERROR(OutputMask(c, outputs.size() + 2 + k, *read, call.masked[k]));
+  }
   const auto views = read->template Views<Pooled<A>>(outputs, static_cast<A*>(divisors),
                                                      static_cast<int32_t*>(winners));
   LockedInputs tables(c, LockedInputs::kRead);
@@ -132,7 +159,8 @@ struct DirectWeightsGradCall {
     TF_RETURN_IF_ERROR(direct.Init(c));
     TF_RETURN_IF_ERROR(ReadSubset(c, "selected", direct.ids().features().size(), &selected));
     for (const int f : selected) {
-      if (WeightsOf(f) < 0) return Invalid("selected must name features that have weights.");
+      if (WeightsOf(f) >= 0 || direct.position_weights_of(f) >= 0) continue;
+      return Invalid("selected must name features that have weights.");
     }
     return tables.Init(c, direct.tables().size());
   }
@@ -144,25 +172,37 @@ struct DirectWeightsGradCall {
   std::vector<int> selected;  // features
 };
 
+// An output for each tensor of the input list `name`, numbered from `first`.
+template <typename A>
+absl::Status OutputZerosLike(OpKernelContext* c, const char* name, int first,
+                             std::vector<A*>* outputs) {
+  tensorflow::OpInputList inputs;
+  TF_RETURN_IF_ERROR(c->input_list(name, &inputs));
+  for (int i = 0; i < inputs.size(); ++i) {
+    void* output;
+    TF_RETURN_IF_ERROR(MakeOutput(c, first + i, inputs[i].shape(), &output));
+    std::fill_n(outputs->emplace_back(static_cast<A*>(output)), inputs[i].NumElements(), A(0));
+  }
+  return absl::OkStatus();
+}
+
 template <typename A>
 absl::Status WeightsGrad(const DirectWeightsGradCall& call, OpKernelContext* c) {
   const Threads threads = ThreadsOf(c);
   std::optional<DirectBatch<A>> read;
   std::vector<Upstream<A>> upstreams;
-  tensorflow::OpInputList weights;
   TF_RETURN_IF_ERROR(call.direct.Read(c, threads, &read));
   TF_RETURN_IF_ERROR(call.direct.ReadUpstreams(c, *read, &upstreams));
-  TF_RETURN_IF_ERROR(c->input_list("weights", &weights));
-  std::vector<void*> gradients(weights.size());
-  for (int w = 0; w < weights.size(); ++w) {
-    TF_RETURN_IF_ERROR(MakeOutput(c, w, weights[w].shape(), &gradients[w]));
-    std::fill_n(static_cast<A*>(gradients[w]), weights[w].NumElements(), A(0));
-  }
+  std::vector<A*> of_weights, of_positions;
+  TF_RETURN_IF_ERROR(OutputZerosLike(c, "weights", 0, &of_weights));
+  TF_RETURN_IF_ERROR(OutputZerosLike(c, "position_weights", of_weights.size(), &of_positions));
   LockedInputs tables(c, LockedInputs::kRead);
   TF_RETURN_IF_ERROR(LockTables(call.tables, &tables, &read->batch.tables));
   for (const int f : call.selected) {
-    A* const gradient = static_cast<A*>(gradients[call.WeightsOf(f)]);
-    TF_RETURN_IF_ERROR(ToStatus(read->AddWeightGradients(f, upstreams[f], gradient, threads)));
+    const int weights = call.WeightsOf(f), positions = call.direct.position_weights_of(f);
+    TF_RETURN_IF_ERROR(ToStatus(
+        read->AddWeightGradients(f, upstreams[f], weights < 0 ? nullptr : of_weights[weights],
+                                 positions < 0 ? nullptr : of_positions[positions], threads)));
   }
   return absl::OkStatus();
 }

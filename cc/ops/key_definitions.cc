@@ -21,13 +21,14 @@ using tensorflow::shape_inference::UnknownShape;
 
 // Keys in I inputs, of which feature f reads table table_ids[f]. `maps` holds EMBAG_MAP for each of
 // the first tables, and the rest are hashed. `rows` has the shape of each input's values.
-#define EMBAG_KEYS                                \
-  Input("maps: V * resource")                     \
-      .EMBAG_ID_TENSORS.Output("rows: I * int64") \
-      .Attr("V: int >= 0")                        \
-      .Attr("I: int >= 1")                        \
-      .Attr("table_ids: list(int)")               \
-      .Attr("hashed_rows: list(int)")             \
+#define EMBAG_KEYS                              \
+  Input("maps: V * resource")                   \
+      .EMBAG_ID_TENSORS("int32, int64, string") \
+      .Output("rows: I * int64")                \
+      .Attr("V: int >= 0")                      \
+      .Attr("I: int >= 1")                      \
+      .Attr("table_ids: list(int)")             \
+      .Attr("hashed_rows: list(int)")           \
       .Attr("paddings: list(int)")
 
 // Only reads. With the `versions` of an earlier call as `as_of`, a key whose row has changed hands

@@ -150,8 +150,10 @@ class KeysCall {
   absl::Status Read(OpKernelContext* c, std::optional<BagReader>* reader,
                     std::vector<KeyList>* lists) const {
     std::vector<IdTensor> inputs;
-    TF_RETURN_IF_ERROR(ids_.Read(c, &inputs));
-    BagReader& bags = reader->emplace(inputs, ids_.features(), /*always_positions=*/true);
+    TF_RETURN_IF_ERROR(ids_.Read(c, ThreadsOf(c), &inputs));
+    std::vector<Selection> features = ids_.features();
+    for (size_t f = 0; f < features.size(); ++f) features[f].padding = paddings_[table_ids_[f]];
+    BagReader& bags = reader->emplace(inputs, features, /*always_positions=*/true);
     TF_RETURN_IF_ERROR(ToStatus(bags.Measure(ThreadsOf(c))));
     TF_RETURN_IF_ERROR(ToStatus(bags.Read(ThreadsOf(c))));
     OpInputList tensors;
@@ -165,8 +167,10 @@ class KeysCall {
       for (int64_t at = 0; at < ids.size; ++at) static_cast<int64_t*>(rows[i])[at] = ids[at];
     }
     for (size_t f = 0; f < table_ids_.size(); ++f) {
+      // At the end of a bag, kNoId would take up no place. The lookup is told to skip -1.
       lists->push_back({static_cast<int>(table_ids_[f]), bags[f].ids,
-                        static_cast<int64_t*>(rows[ids_.features()[f].input]), bags[f].positions});
+                        static_cast<int64_t*>(rows[features[f].input]), bags[f].positions,
+                        features[f].keep_last ? -1 : kNoId});
     }
     return absl::OkStatus();
   }

@@ -273,7 +273,7 @@ def test_a_row_that_changes_hands_during_a_lookup_is_not_read(backend, traced, m
                 train(layer, optimizer, evictions.pop())
 
     def pool_after_eviction(plan, inputs, options):
-        rows = inputs.as_given("ids")[0].ids
+        rows = inputs["ids"].as_given().tensor.ids
         done = tf.py_function(evict, [rows], [])
         with tf.control_dependencies([done] if traced else []):
             return pool(plan, inputs, options)

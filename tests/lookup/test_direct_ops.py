@@ -1,6 +1,7 @@
 """The ops that read ids as they are give the bits and the errors of the ops that take `Bags`."""
 
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -28,11 +29,14 @@ from batches import FORMS as ALL_FORMS
 from training import in_graph, row_optimizer, slots_of
 
 import tf_embag
-from tf_embag import embedding_bag
-from tf_embag.backends.native.direct import DirectFeature, DirectLookup, clip_rows_of
+from tf_embag.backends import dispatch
+from tf_embag.backends.executor import CallOptions
+from tf_embag.backends.lookup import Lookup
+from tf_embag.backends.native.executor import Native
 from tf_embag.backends.options import Options
-from tf_embag.backends.source import Source
-from tf_embag.ids.id_tensor import IdTensor
+from tf_embag.backends.source import Rewrite, Source
+from tf_embag.ids.id_tensor import Given, IdTensor
+from tf_embag.ids.places import Window
 
 pytestmark = pytest.mark.native
 
@@ -45,20 +49,51 @@ def native():
         yield
 
 
+def embedding_bag(*arguments, **options):
+    """By the ops that take `Bags`, which a table on a GPU gets."""
+    with mock.patch.object(dispatch, "device_kind", lambda device: "GPU"):
+        return tf_embag.embedding_bag(*arguments, **options)
+
+
+class AsGiven:
+    def __init__(self, tensor, column):
+        self.given = Given(tensor, column)
+
+    def as_given(self):
+        return self.given
+
+
 class Direct:
     """A lookup of features a, b, ..., each given as its table's number and its combiner."""
 
     def __init__(self, tables, *features, concatenate=False, max_length=None, **options):
         self.tables = [tf.Variable(table) for table in tables]
         self.sources = [Source.of("table", table, Options(**options)) for table in self.tables]
-        named = [
-            DirectFeature(chr(ord("a") + f), table, combiner, max_length)
-            for f, (table, combiner) in enumerate(features or [(0, "sum")])
-        ]
-        self.lookup = DirectLookup(self.sources, named, concatenate)
+        self.features, self.window = features or [(0, "sum")], max_length and Window(max_length)
+        self.executor = Native(self.tables[0].device, self.sources[0].storage)
+        self.concatenate = concatenate
 
     def __call__(self, *inputs):
-        return self.lookup.pool(self.sources, columns_of(*inputs))
+        return self.pool(columns_of(*inputs))
+
+    def lookups(self, columns):
+        return [
+            Lookup(chr(ord("a") + f), self.sources[table], AsGiven(*ids), combiner, self.window)
+            for f, ((table, combiner), ids) in enumerate(zip(self.features, columns, strict=True))
+        ]
+
+    def pool(self, columns, mode="unspecified"):
+        call = CallOptions(mode, dtype=self.sources[0].math_type, concatenate=self.concatenate)
+        return [output.values for output in self.executor.pool(self.lookups(columns), call)]
+
+    def check(self, columns):
+        self.executor.check(self.lookups(columns), CallOptions())
+
+    def rewrite(self, columns, table):
+        source = self.sources[table]
+        rewrite = Rewrite(source.options.max_norm, [source.values], False)
+        self.sources[table] = dataclasses.replace(source, rewrite=rewrite)
+        assert self.executor.rewrite_rows(self.lookups(columns), [self.sources[table]])
 
 
 def columns_of(*inputs):
@@ -163,7 +198,7 @@ def test_some_columns_of_a_joined_batch_mix_with_other_inputs():
     batch = joined(ragged([[[0], [99], [1, 2]], [[], [99], [3]]]))
     direct = Direct([E], *[(0, "sum")] * 3, concatenate=True)
     inputs = [(batch, 2), (IdTensor(tf.constant([4, 5])), None), (batch, 0)]
-    (output,) = direct.lookup.pool(direct.sources, inputs)
+    (output,) = direct.pool(inputs)
     assert_equal(output, [[8, 10, 9, 10, 1, 2], [7, 8, 11, 12, 0, 0]])
 
 
@@ -231,10 +266,10 @@ def test_bad_data_gets_the_words_of_embedding_bag(fault):
     words = expected.value.message.split("}} ")[-1].split(" [Op:")[0].replace("'ids'", "'a'")
     direct, inputs = Direct([E], max_norm=1.0), columns_of(IdTensor(**BAD[fault]))
     for call in (
-        lambda: direct.lookup.pool(direct.sources, inputs),
-        lambda: direct.lookup.check(inputs),
-        in_graph(lambda: direct.lookup.check(inputs) and None),
-        lambda: direct.lookup.clip_rows(direct.sources, inputs, [0]),
+        lambda: direct.pool(inputs),
+        lambda: direct.check(inputs),
+        in_graph(lambda: direct.check(inputs)),
+        lambda: direct.rewrite(inputs, 0),
     ):
         with pytest.raises(BAD_DATA) as raised:
             call()
@@ -269,7 +304,7 @@ def test_clip_rows_rewrites_the_used_rows_of_the_chosen_tables(run, dtype):
     ids = tf.constant([[3, 1], [3, 2]])
 
     def clip_and_read():
-        direct.lookup.clip_rows(direct.sources, columns_of(ids, ids), {1})
+        direct.rewrite(columns_of(ids, ids), 1)
         return direct.tables[1].read_value()
 
     assert_close(run(clip_and_read)(), [[3, 4], [0.5, 0], [6, 8], [-1.5, 2]])
@@ -279,7 +314,8 @@ def test_clip_rows_rewrites_the_used_rows_of_the_chosen_tables(run, dtype):
 
 def test_clip_rows_of_a_shard_leaves_negative_ids_out():
     shard, source = tf.Variable(E[1:3]), Source.of("table", E, Options(max_norm=1, padding_idx=0))
-    clip_rows_of(source, shard, tf.constant([-1, 0]))
+    source = dataclasses.replace(source, rewrite=Rewrite(1.0, [], False))
+    Native(shard.device, "float32").rewrite_ids(source, shard, tf.constant([-1, 0]))
     assert_close(shard, [[0.6, 0.8], E[2]])
 
 
@@ -287,7 +323,7 @@ def test_zeros_carry_the_gradient():
     direct = Direct([E], (0, "max"), (0, "mean"), concatenate=True)
     with tf.GradientTape() as tape:
         ids = tf.constant([[0, 1]])
-        (output,) = direct.lookup.pool(direct.sources, columns_of(ids, ids), zeros=True)
+        (output,) = direct.pool(columns_of(ids, ids), "backward_pass_only")
     assert_equal(output, [[0, 0, 0, 0]])
     assert_equal(dense(tape.gradient(output, direct.tables[0]))[:, 0], [0.5, 1.5, 0, 0, 0, 0])
 

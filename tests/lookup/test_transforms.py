@@ -112,7 +112,7 @@ def test_the_gradient_ops_run_on_the_device_of_the_table(route):
         optimizer.apply([tf.IndexedSlices(2 * gradient.values, gradient.indices)])
 
     devices = devices_of_our_ops(step)
-    assert "EmbagTableGrad" in devices
+    assert "EmbagDirectTableGrad" in devices
     assert {index for kind, index in devices.items() if "Update" not in kind} == {1}
 
 
@@ -120,4 +120,6 @@ def test_the_gradient_ops_run_on_the_device_of_the_table(route):
 def test_a_lookup_of_a_constant_table_runs_on_its_device():
     with tf.device("CPU:1"):
         table = tf.identity(tf.constant(E))
-    assert devices_of_our_ops(lambda: tf_embag.embedding_bag(table, IDS)) == {"EmbagLookup": 1}
+    assert devices_of_our_ops(lambda: tf_embag.embedding_bag(table, IDS)) == {
+        "EmbagDirectLookup": 1
+    }

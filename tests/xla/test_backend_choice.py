@@ -16,7 +16,7 @@ def lookup(ids):
 
 @pytest.mark.native
 def test_the_cpu_gets_the_native_op_by_default():
-    assert native_ops(lookup, IDS) == ["EmbagLookup"]
+    assert native_ops(lookup, IDS) == ["EmbagDirectLookup"]
     assert tf_embag.runtime().backend == "native"
     assert tf_embag.runtime().instruction_set in ("baseline", "avx2", "avx512")
 
@@ -25,10 +25,10 @@ def test_the_cpu_gets_the_native_op_by_default():
 def test_a_forced_backend_ends_with_its_block_even_after_an_error():
     with tf_embag.backend("portable"):
         with pytest.raises(ZeroDivisionError), tf_embag.backend("native"):
-            assert native_ops(lookup, IDS) == ["EmbagLookup"]
+            assert native_ops(lookup, IDS) == ["EmbagDirectLookup"]
             raise ZeroDivisionError
         assert native_ops(lookup, IDS) == []
-    assert native_ops(lookup, IDS) == ["EmbagLookup"]
+    assert native_ops(lookup, IDS) == ["EmbagDirectLookup"]
 
 
 def test_an_unknown_backend_is_refused():
@@ -54,7 +54,7 @@ def test_a_gradient_follows_its_forward_pass(forward, backward):
         with tf_embag.backend(backward):
             return tape.gradient(output, table)
 
-    assert ("EmbagTableGrad" in native_ops(gradient, IDS)) == (forward == "native")
+    assert ("EmbagDirectTableGrad" in native_ops(gradient, IDS)) == (forward == "native")
     assert_equal(dense(gradient(IDS))[:, 0], [0.5, 0, 0.5, 0, 0, 0])
 
 
@@ -75,5 +75,5 @@ def test_a_function_traced_under_the_portable_backend_can_meet_xla_later():
 @pytest.mark.native
 def test_a_function_traced_with_the_native_op_fails_under_xla_naming_the_op():
     traced = in_graph(lookup).get_concrete_function(IDS)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="EmbagLookup"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="EmbagDirectLookup"):
         under_xla(lambda ids: traced(ids))(IDS)

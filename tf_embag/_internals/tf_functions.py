@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import tensorflow as tf
@@ -43,6 +44,14 @@ def on_ordering(visit: Callable[[tf.Operation, Any, Any], None]) -> None:
         return False
 
     auto_control_deps.register_acd_resource_resolver(tf_embag_resolver)
+
+
+def marking_ops(attribute: str) -> AbstractContextManager[None]:
+    """Gives each op that is traced within it an attribute, whose name begins with `_`."""
+    if tf.executing_eagerly():
+        return nullcontext()
+    mark = {attribute: tf.compat.v1.AttrValue(b=True)}
+    return tf.compat.v1.get_default_graph()._attr_scope(mark)
 
 
 def run_after(op: tf.Operation, earlier: list[tf.Operation]) -> None:

@@ -8,8 +8,10 @@ the gradient's results that the program uses. Other functions and their writes a
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -18,8 +20,7 @@ from tf_embag._internals import (
     tf_functions,
 )
 
-PORTABLE_READ = "embag_rows"
-"""The name scope in which the portable backend reads a table."""
+_MARK = "_embag_read"  # an attribute of the stock ops with which the portable backend reads a table
 
 _NATIVE_READS = {"EmbagLookup", "EmbagWeightsGrad", "EmbagDirectLookup", "EmbagDirectWeightsGrad"}
 _STOCK_READS = {"ResourceGather", "ReadVariableOp"}
@@ -35,6 +36,17 @@ class _Reads(NamedTuple):
 
     any: bool = False
     unordered: bool = False
+
+
+@functools.cache
+def keep() -> None:
+    """Begins to keep that order. Importing the package does not, since it sees every function."""
+    tf_functions.on_ordering(_order)
+
+
+def reading_table() -> AbstractContextManager[None]:
+    """Goes around the stock ops that read a table."""
+    return tf_functions.marking_ops(_MARK)
 
 
 def _order(op: tf.Operation, reads: Any, writes: Any) -> None:
@@ -68,7 +80,7 @@ def _comes_from_a_call(handle: tf.Tensor) -> bool:
 
 def _reads_of(node: Any, graph: tf.Graph, known: dict[str, _Reads]) -> _Reads:
     if node.op not in _CALLS:
-        portable = node.op in _STOCK_READS and PORTABLE_READ in node.name
+        portable = node.op in _STOCK_READS and _MARK in node.attr
         return _Reads(portable or node.op in _NATIVE_READS)
     return _combined([_reads_in(name, graph, known) for name in _functions_of(node)])
 
@@ -91,6 +103,3 @@ def _functions_of(node: Any) -> Iterator[str]:
 
 def _combined(found: list[_Reads]) -> _Reads:
     return _Reads(any(one.any for one in found), any(one.unordered for one in found))
-
-
-tf_functions.on_ordering(_order)

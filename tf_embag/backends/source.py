@@ -1,9 +1,9 @@
-"""What the backends are asked to read."""
+"""A table as one call reads it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -14,7 +14,18 @@ from tf_embag._internals import (
 )
 from tf_embag.backends import arrays
 from tf_embag.backends.options import FLOAT_TYPES, Options
-from tf_embag.ids.bags import Bags
+
+if TYPE_CHECKING:
+    from tf_embag.backends.executor import Executor
+
+
+class Rewrite(NamedTuple):
+    """How a call that trains brings the rows that it uses within `max_norm`, before it pools."""
+
+    max_norm: float
+    variables: list[Any]  # the table, or each of its copies
+    across_replicas: bool  # whether all copies need the ids of all replicas, or they would diverge
+    on_server: bool = False  # whether other workers train the table meanwhile
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,13 +33,15 @@ class Source:
     """A table's values, and how this call reads them."""
 
     name: str
-    values: Any  # [rows, width], or [rows, bytes] when packed; sharded only above the backends
+    values: Any  # [rows, width], or [rows, bytes] when packed
     options: Options
     storage: str  # a float type, "int8" or "int4"
     rows: int | None
     width: int | None
     frozen: bool = False  # the table gets no gradient
     clip_gradient: bool = True  # whether the gradient passes through max_norm's clip, or around it
+    rewrite: Rewrite | None = None  # takes the place of `options.max_norm`
+    executor: Executor | None = None  # for a table that is not in TensorFlow's variables
 
     @classmethod
     def of(cls, name: str, table: Any, options: Options) -> Source:
@@ -53,44 +66,20 @@ class Source:
     def math_type(self) -> tf.DType:
         return math_type(self.storage)
 
+    @property
+    def padding_row(self) -> Any:
+        """A number, or a tensor if the table's size is not known, or None."""
+        padding = self.options.padding_idx
+        if padding is None or padding >= 0:
+            return padding
+        return padding + (self.row_count() if self.rows is None else self.rows)
+
     def row_count(self) -> tf.Tensor:
         if self.rows is None:
             return tf.shape(self.values, tf.int64)[0]
         return tf.constant(self.rows, tf.int64)
 
 
-class Lookup(NamedTuple):
-    """One feature's bags, and the table that they are pooled over."""
-
-    source: Source  # features that share a table hold the same object
-    bags: Bags
-    combiner: str | None  # None only above the backends
-
-
-class DirectFeature(NamedTuple):
-    """A feature of a lookup that reads its ids as they were given."""
-
-    name: str
-    table: int  # its position among the lookup's tables
-    combiner: str
-    max_length: int | None
-
-
 def math_type(storage: str) -> tf.DType:
     """The type of sums, and of optimizer state."""
     return tf.float64 if storage == "float64" else tf.float32
-
-
-def sources_of(features: list[Lookup]) -> list[Source]:
-    return list(dict.fromkeys(feature.source for feature in features))
-
-
-def check_one_count(sources: list[Source]) -> None:
-    """Refuses `scale_grad_by_freq` on a table that one call has to read in several passes."""
-    for source in sources:
-        if source.options.scale_grad_by_freq and sources.count(source) > 1:
-            raise ValueError(
-                f"Table '{source.name}' has scale_grad_by_freq and features with different "
-                "combiners, which its shards or its GPU kernels would count apart. Give those "
-                "features one combiner, or do without scale_grad_by_freq."
-            )

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_embag import _assertions
-from tf_embag._graphs import IdUse
+from tf_embag._graphs import Watched
 from tf_embag.exporting.signatures import Signature, take_apart
 from tf_embag.ids.limits import NO_ID
 
@@ -28,11 +28,11 @@ class Roles:
     joined: dict[str, list[str]] = field(default_factory=dict)  # the Example's feature names
 
     @classmethod
-    def of(cls, signature: Signature, traced: Any, uses: Sequence[IdUse]) -> Roles:
+    def of(cls, signature: Signature, traced: Any, lookups: Watched) -> Roles:
         names = [name for name, parts in signature.parts.items() for _ in parts]
         inputs = {tensor.op: name for tensor, name in zip(traced.inputs, names, strict=False)}
         roles = cls()
-        for use in uses:
+        for use in lookups.uses:
             ids, weights = (_origins(given, inputs) for given in (use.ids, use.weights))
             if not ids:  # such as the rows that a keyed table has found for the input's keys
                 roles.ids_of_weights = dict.fromkeys(weights, ids) | roles.ids_of_weights
@@ -43,7 +43,7 @@ class Roles:
                 roles.joined |= {name: list(use.joined) for name in ids}
                 roles.joined |= {name: [f"{name}_{one}" for one in use.joined] for name in weights}
         # Any other layer would take the padding for a number.
-        read_elsewhere = _read_outside_lookups(traced.outputs, uses)
+        read_elsewhere = _read_outside_lookups(traced.outputs, lookups)
         roles.ids -= {name for op, name in inputs.items() if op in read_elsewhere}
         return roles
 
@@ -89,13 +89,14 @@ def _origins(given: Any, inputs: dict[tf.Operation, str]) -> set[str]:
     return {name for one in given.op.inputs[:count] for name in _origins(one, inputs)}
 
 
-def _read_outside_lookups(outputs: Sequence[tf.Tensor], uses: Sequence[IdUse]) -> set[tf.Operation]:
+def _read_outside_lookups(outputs: Sequence[tf.Tensor], lookups: Watched) -> set[tf.Operation]:
     """The ops whose values reach an output without passing through a lookup."""
-    scopes = tuple(f"{use.scope}/" for use in uses)
+    pooled = tf.nest.flatten(lookups.outputs, expand_composites=True)
+    ends = {one.op for one in pooled if tf.is_symbolic_tensor(one)}
     waiting, seen = [output.op for output in outputs], set()
     while waiting:
         op = waiting.pop()
-        if op not in seen and op.type not in _READS_NO_VALUES and not op.name.startswith(scopes):
+        if op not in seen and op.type not in _READS_NO_VALUES and op not in ends:
             seen.add(op)
             waiting += [one.op for one in op.inputs]
     return seen

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from tf_embag._arguments import check_choice
-from tf_embag._graphs import PYTHON_OPS, exporting, op_types, watching_ids
+from tf_embag._graphs import PYTHON_OPS, exporting, op_types, watching_lookups
 from tf_embag._internals import (
     keras_layers,
     keras_weights,
@@ -84,9 +84,9 @@ def _write_saved_model(
     model: keras.Layer, signature: Signature, folder: Path, portable: bool, examples: bool
 ) -> None:
     with choice.backend("portable") if portable else contextlib.nullcontext():
-        with watching_ids() as uses:
+        with watching_lookups() as lookups:
             serve = signature.trace()
-        roles = Roles.of(signature, serve, uses)
+        roles = Roles.of(signature, serve, lookups)
         _check_ops(serve.graph, portable)
         if choice.is_native(""):
             if _has_our_ops(serve.graph):

@@ -38,6 +38,10 @@ class Bags:
     def tensors(self) -> list[tf.Tensor]:
         return [x for x in (self.ids, self.splits, self.weights) if x is not None]
 
+    def static_count(self) -> int | None:
+        """The number of bags, if it is known while tracing."""
+        return self.splits.shape[0] - 1 if self.splits.shape[0] else None
+
     def well_formed(self) -> tf.Tensor:
         """Whether the splits run from 0 to the number of ids without falling."""
         return are_valid(self.splits, tf.shape(self.ids, self.splits.dtype))

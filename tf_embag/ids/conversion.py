@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from collections.abc import Set as AbstractSet
 from typing import Any
 
 import ml_dtypes
@@ -11,11 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_embag import _assertions
-from tf_embag._internals import (
-    keras_layers,
-    tf_functions,
-)
-from tf_embag.keys.hashing import integer_key, integer_keys
+from tf_embag._internals import keras_layers
 
 _LARGEST = 2**63 - 1
 
@@ -78,47 +73,6 @@ def with_values(tensor: Any, values: tf.Tensor) -> Any:
     return tensor.with_values(with_values(tensor.values, values)) if has_values else values
 
 
-def encode_keys(keys: Any) -> Any:
-    """The int64 keys that a table with `keys=` makes of strings or integers.
-
-    A table gives the same result for a key and for its encoding, which never changes between
-    releases. Encode strings in the input pipeline for XLA, which cannot take them.
-
-    ```python
-    batches = batches.map(lambda title, label: (tf_embag.encode_keys(title), label))
-    ```
-
-    Args:
-        keys: A dense, ragged or sparse tensor, an array or a list. The result has the same form.
-            The empty string becomes `NO_ID`.
-    """
-    if isinstance(keys, AbstractSet) or getattr(keys, "dtype", None) is np.dtype(object):
-        keys = list(keys)
-    if isinstance(keys, list | tuple | int):  # no NumPy type holds both -1 and 2**63
-        keys = tf.nest.map_structure(_python_key, keys)
-    tensor = as_tensor(keys, tf.int64)
-    return with_values(tensor, integer_keys(values_of(tensor)))
-
-
-def _python_key(key: Any) -> Any:
-    is_integer = isinstance(key, int | np.integer) and not isinstance(key, bool)
-    return np.int64(integer_key(int(key))) if is_integer else key
-
-
-def as_keys(tensor: Any, what: str) -> Any:
-    """Raw keys of any form as int32 or int64."""
-    if tensor.dtype in (tf.int32, tf.int64):
-        return tensor
-    if _is_placeholder(tensor):
-        return tf.cast(tensor, tf.int64)
-    if tensor.dtype == tf.string and tf_functions.tracing_for_xla():
-        raise TypeError(
-            f"The {what} are strings, which XLA cannot take. Turn them into integers in the input "
-            "pipeline, with layer.join or tf_embag.encode_keys, or use jit_compile=False."
-        )
-    return with_values(tensor, integer_keys(values_of(tensor), what))
-
-
 def as_integers(values: tf.Tensor, what: str, largest: int | None = None) -> tf.Tensor:
     """A vector as int32 or int64, unchanged in value. `largest` is the most it may need to hold."""
     dtype = values.dtype
@@ -138,7 +92,7 @@ def as_integers(values: tf.Tensor, what: str, largest: int | None = None) -> tf.
         'Pass integers: Keras casts inputs to floats unless given keras.Input(..., dtype="int64").'
     )
     exact = 2 ** (ml_dtypes.finfo(dtype.as_numpy_dtype).nmant + 1)
-    if largest is not None and largest > exact and not _is_placeholder(values):
+    if largest is not None and largest > exact and not is_placeholder(values):
         raise TypeError(
             f"The {what} are {dtype.name}, which is exact only up to {exact}, but they may reach "
             f"{largest}. {fix}"
@@ -158,7 +112,7 @@ def as_integers(values: tf.Tensor, what: str, largest: int | None = None) -> tf.
     return _assertions.after(assertions, tf.cast(bounded, tf.int64))
 
 
-def _is_placeholder(ids: Any) -> bool:
+def is_placeholder(ids: Any) -> bool:
     """Keras builds a loaded subclassed model on floats, whatever type its ids will have."""
     return ids.dtype.is_floating and keras_layers.in_symbolic_scope()
 

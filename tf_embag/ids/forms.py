@@ -27,8 +27,6 @@ def to_bags(
     mask: Any = None,
 ) -> Bags:
     """The bags of one feature. `rows` is its table's size, which float ids must be able to name."""
-    if ids is None:
-        raise TypeError(f"The ids of feature '{name}' are None; for empty bags, pass ragged ids.")
     ids = as_tensor(ids, tf.int64)
     if isinstance(ids, tf.SparseTensor) and ids.dtype.is_floating:
         raise TypeError(

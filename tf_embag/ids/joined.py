@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
@@ -16,7 +16,6 @@ from tf_embag._internals import (
 from tf_embag.ids.bags import Bags, size
 from tf_embag.ids.conversion import (
     as_integers,
-    as_keys,
     as_tensor,
     check_weights_type,
     is_ragged,
@@ -24,8 +23,8 @@ from tf_embag.ids.conversion import (
     map_values,
 )
 from tf_embag.ids.forms import to_bags
-from tf_embag.ids.id_tensor import IdTensor
-from tf_embag.ids.inputs import Form, IdRules, Inputs
+from tf_embag.ids.id_tensor import Given, IdTensor
+from tf_embag.ids.inputs import FeatureIds, Form, IdRules, Inputs
 from tf_embag.ids.limits import NO_ID
 
 _NAME = "joined batch"
@@ -45,41 +44,41 @@ def column_form(joined: Any, features: int) -> Form:
     return Form((shape[0], *shape[2:]), is_ragged(joined), is_ragged(joined))
 
 
-class JoinedInputs:
-    """All features in one tensor. It is taken apart only for a backend that needs bags."""
+def columns(rules: Mapping[str, IdRules], ids: Any, weights: Any, mask: Any) -> Inputs:
+    """The features of a joined batch."""
+    _graphs.note_ids(ids, weights, tuple(rules))
+    ids = as_tensor(ids, tf.int64)
+    form = column_form(ids, len(rules))
+    # Strings cannot stand for rows, and floats cannot stand for keys.
+    encoders = [rule.encode for rule in rules.values() if rule.encode]
+    if encoders and (ids.dtype != tf.string or len(encoders) == len(rules)):
+        ids = encoders[0](ids, f"keys of the {_NAME}")
+    if ids.dtype not in (tf.int32, tf.int64):
+        largest = max(rule.rows or 0 for rule in rules.values()) - 1
+        ids = map_values(lambda x: as_integers(x, f"ids of the {_NAME}", largest), ids)
+    if weights is not None:
+        weights = _in_form_of(ids, as_tensor(weights, tf.float32), "weights")
+        check_weights_type(weights, _NAME)
+    if mask is not None:
+        kept = tf.cast(_in_form_of(ids, as_tensor(mask, tf.bool), "mask"), tf.bool)
+        ids = tf.ragged.map_flat_values(tf.where, kept, ids, tf.constant(NO_ID, ids.dtype))
+    return _Batch(IdTensor(ids, weights, joined_features=len(rules)), tuple(rules), form).columns()
 
-    def __init__(self, rules: Mapping[str, IdRules], ids: Any, weights: Any, mask: Any) -> None:
-        self.names, self._rules = tuple(rules), rules
-        _graphs.note_ids(ids, weights, self.names)
-        self._columns = {name: column for column, name in enumerate(rules)}
-        ids = as_tensor(ids, tf.int64)
-        self._form = column_form(ids, len(rules))
-        # Strings cannot stand for rows, and floats cannot stand for keys.
-        if (all if ids.dtype == tf.string else any)(rule.keyed for rule in rules.values()):
-            ids = as_keys(ids, f"keys of the {_NAME}")
-        if ids.dtype not in (tf.int32, tf.int64):
-            largest = max(rule.rows or 0 for rule in rules.values()) - 1
-            ids = map_values(lambda x: as_integers(x, f"ids of the {_NAME}", largest), ids)
-        if weights is not None:
-            weights = _in_form_of(ids, as_tensor(weights, tf.float32), "weights")
-            check_weights_type(weights, _NAME)
-        if mask is not None:
-            kept = tf.cast(_in_form_of(ids, as_tensor(mask, tf.bool), "mask"), tf.bool)
-            ids = tf.ragged.map_flat_values(tf.where, kept, ids, tf.constant(NO_ID, ids.dtype))
-        self._given = IdTensor(ids, weights, joined_features=len(rules))
 
-    def with_ids(self, ids: Any) -> JoinedInputs:
-        return JoinedInputs(self._rules, ids, self._given.weights, None)
+@dataclass(frozen=True, eq=False)
+class _Batch:
+    """All features in one tensor. It is taken apart only for an executor that needs bags."""
 
-    def form(self, name: str) -> Form:
-        return self._form
+    tensor: IdTensor
+    names: tuple[str, ...]
+    form: Form
 
-    def as_given(self, name: str) -> tuple[IdTensor, int]:
-        return self._given, self._columns[name]
+    def columns(self) -> Inputs:
+        return {name: Column(self, column) for column, name in enumerate(self.names)}
 
-    def bags(self, name: str, *, may_fill: bool = True) -> Bags:
-        column = self._columns[name]
-        if not self._form.ragged:
+    def bags(self, column: int, may_fill: bool) -> Bags:
+        name = self.names[column]
+        if not self.form.ragged:
             return to_bags(name, *(part[column] for part in self._dense_columns))
         if may_fill and tf_functions.tracing_for_xla():
             return self._ragged.filled_column(name, column)
@@ -87,16 +86,36 @@ class JoinedInputs:
 
     @functools.cached_property
     def _dense_columns(self) -> list[list[tf.Tensor]]:
-        parts = [part for part in (self._given.ids, self._given.weights) if part is not None]
-        if (
-            _graphs.export_graph() == "convertible" and parts[0].shape[1]
-        ):  # LiteRT unstacks no int64
+        parts = [part for part in (self.tensor.ids, self.tensor.weights) if part is not None]
+        # LiteRT unstacks no int64.
+        if _graphs.export_graph() == "convertible" and parts[0].shape[1]:
             return [[part[:, i] for i in range(len(self.names))] for part in parts]
         return [tf.unstack(part, len(self.names), axis=1) for part in parts]
 
     @functools.cached_property
     def _ragged(self) -> _RaggedColumns:
-        return _RaggedColumns(self._given.ids, self._given.weights, len(self.names))
+        return _RaggedColumns(self.tensor.ids, self.tensor.weights, len(self.names))
+
+
+@dataclass(frozen=True, eq=False)
+class Column(FeatureIds):
+    """One feature of a joined batch."""
+
+    batch: _Batch
+    column: int
+
+    @property
+    def form(self) -> Form:
+        return self.batch.form
+
+    def bags(self, *, may_fill: bool = True) -> Bags:
+        return self.batch.bags(self.column, may_fill)
+
+    def as_given(self, *, strings: bool = False) -> Given:
+        return Given(self.batch.tensor, self.column)
+
+    def with_ids(self, tensor: IdTensor) -> Inputs:
+        return replace(self.batch, tensor=tensor).columns()
 
 
 class _RaggedColumns:
@@ -172,9 +191,11 @@ def _in_form_of(ids: Any, other: Any, what: str) -> Any:
 
 def join(inputs: Inputs, weighted: bool) -> Any:
     """The ragged joined batch of the features' ids; if `weighted`, also that of their weights."""
-    features = [_one_bag_for_each_example(inputs, name) for name in inputs.names]
+    features = [_one_bag_for_each_example(name, ids) for name, ids in inputs.items()]
     assertions = [check for bags in features for check in bags.check_splits()]
-    assertions += require_one_batch_size(inputs.names, [size(x.splits) - 1 for x in features])
+    assertions += require_one_batch_size(
+        list(inputs), tf.stack([size(x.splits) for x in features]) - 1
+    )
     with tf.control_dependencies(assertions):
         splits = tf.stack([tf.cast(bags.splits, tf.int64) for bags in features], 1)
     # Where each bag starts among the ids of all features, laid end to end.
@@ -193,22 +214,18 @@ def join(inputs: Inputs, weighted: bool) -> Any:
     return ids, arrange([tf.cast(one, dtype) for one in given])
 
 
-def require_one_batch_size(names: Sequence[str], sizes: Sequence[Any]) -> list[Any]:
+def require_one_batch_size(names: Sequence[str], sizes: tf.Tensor) -> list[Any]:
     """Raises unless the features have the same number of examples."""
-    assertions = []
-    for name, count in zip(names[1:], sizes[1:], strict=True):
-        details: Any = functools.partial(dict, count=count, first=sizes[0])
-        assertions += _assertions.require(
-            tf.equal(count, sizes[0]),
-            f"Feature '{name}' has {{count}} examples, but feature '{names[0]}' has {{first}}. "
-            "Give every feature one bag for each example.",
-            details,
-        )
-    return assertions
+    return _assertions.require(
+        tf.reduce_min(sizes, 0) == tf.reduce_max(sizes, 0),
+        f"The features {list(names)} have {{sizes}} examples. Give every feature one bag for each "
+        "example.",
+        lambda: {"sizes": sizes},
+    )
 
 
-def _one_bag_for_each_example(inputs: Inputs, name: str) -> Bags:
-    bags, form = inputs.bags(name), inputs.form(name)
+def _one_bag_for_each_example(name: str, ids: FeatureIds) -> Bags:
+    bags, form = ids.bags(), ids.form
     if form.shape is None or len(form.shape) not in ((2,) if form.varying_bags else (1, 2)):
         raise ValueError(
             f"To be joined, feature '{name}' needs one bag for each example, as [batch] or "

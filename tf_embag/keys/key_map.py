@@ -13,12 +13,13 @@ import tensorflow as tf
 from tf_embag._arguments import check_count
 from tf_embag.backends import library
 from tf_embag.backends.choice import is_native
-from tf_embag.ids.conversion import encode_keys, map_values, values_of
+from tf_embag.ids.conversion import map_values, values_of
 from tf_embag.ids.id_tensor import IdTensor
 from tf_embag.ids.limits import NO_ID
 from tf_embag.keys import layout, map_state
 from tf_embag.keys import ops as native
 from tf_embag.keys import stock_search as portable
+from tf_embag.keys.encoding import encode_keys
 from tf_embag.keys.hashing import spread
 from tf_embag.keys.layout import COUNTERS, KeyedTable, KeyFeature, MapVariables
 from tf_embag.keys.map_state import MapState

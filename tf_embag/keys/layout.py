@@ -9,6 +9,7 @@ import numpy as np
 
 from tf_embag.ids.id_tensor import IdTensor
 from tf_embag.ids.limits import NO_ID
+from tf_embag.ids.places import Window
 from tf_embag.keys.hashing import mix, top_bits
 
 # An entry is a key, and a word of 32 bits of its last step, 2 of its row's state, and 30 of count.
@@ -52,7 +53,7 @@ class KeyFeature(NamedTuple):
     keys: IdTensor
     column: int | None  # in a joined batch
     table: int
-    max_length: int | None = None
+    window: Window | None = None
 
 
 def states_of(entries: np.ndarray) -> np.ndarray:

@@ -11,9 +11,9 @@ from tf_embag._internals import (
     tf_functions,
 )
 from tf_embag.backends import library
-from tf_embag.backends.native.direct import id_arguments
+from tf_embag.backends.native.arguments import of_ids
 from tf_embag.ids.conversion import values_of
-from tf_embag.ids.id_tensor import IdTensor
+from tf_embag.ids.id_tensor import Given, IdTensor
 from tf_embag.keys.layout import KeyedTable, KeyFeature, MapVariables
 
 Rows = dict[IdTensor, tf.Tensor]  # for each tensor of keys, in the shape of its values
@@ -60,12 +60,15 @@ def admit(
 
 
 def _arguments(tables: Sequence[KeyedTable], features: Sequence[KeyFeature]) -> dict[str, Any]:
-    ids = id_arguments([(feature.keys, feature.column) for feature in features], tf.float32)
+    ids = of_ids(
+        [feature.name for feature in features],
+        [Given(feature.keys, feature.column) for feature in features],
+        [feature.window for feature in features],
+        tf.float32,
+    )
     return ids | {
         "maps": handles(*(table.map for table in tables if table.map is not None)),
         "I": len(ids["forms"]),
-        "feature_names": [feature.name for feature in features],
-        "max_lengths": [-1 if f.max_length is None else f.max_length for f in features],
         "table_ids": [feature.table for feature in features],
         "hashed_rows": [table.hashed_rows for table in tables],
         "paddings": [table.padding for table in tables],

@@ -14,14 +14,16 @@ from tf_embag._arguments import check_choice
 from tf_embag._internals import (
     keras_layers,
 )
+from tf_embag.backends.executor import CallOptions
 from tf_embag.distribute.devices import check_ordinal
-from tf_embag.ids.inputs import DictInputs, IdRules, Inputs
+from tf_embag.ids.inputs import IdRules, Inputs, by_feature
+from tf_embag.keys.encoding import as_keys
 from tf_embag.keys.key_map import KeyMap
 from tf_embag.keys.settings import Keys
 from tf_embag.layers import saving
 from tf_embag.layers.compilation import XlaAwareLayer
 from tf_embag.lookup.modes import check_mode
-from tf_embag.lookup.plan import CallOptions, Plan
+from tf_embag.lookup.plan import Plan
 from tf_embag.quantization import PACKED_TYPES
 from tf_embag.tables import optimizer_state
 from tf_embag.tables.feature import Feature
@@ -30,7 +32,7 @@ from tf_embag.tables.outline import as_stored
 from tf_embag.tables.store_set import StoreSet
 from tf_embag.tables.table import Table
 from tf_embag.tables.variable_store import VariableStore
-from tf_embag.tpu import EnginePlan, EngineStoreSet, TPUEngine
+from tf_embag.tpu import EngineStoreSet, TPUEngine
 
 
 class _Declared:
@@ -52,8 +54,9 @@ class _Declared:
                     f"Two different tables are named '{table.name}': rename one. To read one table "
                     "with several combiners, use tf_embag.Feature."
                 )
+            encode = None if table.keys is None else as_keys
             self.id_rules[name] = IdRules(
-                table.input_dim, table.options.include_last_offset, table.keys is not None
+                table.input_dim, table.options.include_last_offset, encode
             )
         self.mapped = [name for name, one in self.tables.items() if isinstance(one.keys, Keys)]
 
@@ -209,7 +212,7 @@ class BagLayer(XlaAwareLayer, keras_layers.CapturingLayer):
         names = {name: self._weight_name(name) for name in tables}
         if self.engine is not None and (engine := self.engine.take(self, features)) is not None:
             on_engine = EngineStoreSet(engine, names)
-            return EnginePlan(features, on_engine, self._add_position_weights(), self.concatenate)
+            return Plan(features, on_engine, self._add_position_weights(), self.concatenate)
         stores = {}
         for name, table in tables.items():
             kind = KeyedStore if name in self._declared.mapped else VariableStore
@@ -242,5 +245,5 @@ class BagLayer(XlaAwareLayer, keras_layers.CapturingLayer):
         """The arguments of a call, by feature. A layer of one feature also takes bare tensors."""
         rules = self._declared.id_rules
         parts = (ids, weights, offsets, mask)
-        by_feature = (x if isinstance(x, Mapping) else dict.fromkeys(rules, x) for x in parts)
-        return DictInputs(rules, *by_feature)
+        dicts = (x if isinstance(x, Mapping) else dict.fromkeys(rules, x) for x in parts)
+        return by_feature(rules, *dicts)

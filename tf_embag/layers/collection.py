@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_embag._arguments import check_choice
 from tf_embag.ids import joined
-from tf_embag.ids.inputs import DictInputs, Form, Inputs
+from tf_embag.ids.inputs import Form, Inputs, by_feature
 from tf_embag.keys.key_map import KeyMap
 from tf_embag.layers import symbolic
 from tf_embag.layers.base import BagLayer
@@ -118,7 +118,7 @@ class EmbeddingBagCollection(BagLayer):
             The int64 joined batch, `[batch, features, None]`; with weights, `(ids, weights)`.
         """
         self._check_names(ids, weights, None, complete="To be joined")
-        inputs = DictInputs(self._declared.id_rules, ids, weights or {}, {}, {})
+        inputs = by_feature(self._declared.id_rules, ids, weights or {}, {}, {})
         return joined.join(inputs, weighted=weights is not None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -204,8 +204,8 @@ class EmbeddingBagCollection(BagLayer):
     def _inputs(self, ids: Any, weights: Any, offsets: Any, mask: Any = None) -> Inputs:
         rules = self._declared.id_rules
         if self._is_joined(ids, weights, offsets):
-            return joined.JoinedInputs(rules, ids, weights, mask)
-        return DictInputs(rules, ids, weights or {}, offsets or {}, mask or {})
+            return joined.columns(rules, ids, weights, mask)
+        return by_feature(rules, ids, weights or {}, offsets or {}, mask or {})
 
     def _forms(self, ids: Any, weights: Any, offsets: Any) -> dict[str, Form]:
         rules = self._declared.id_rules

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_embag._internals import (
     keras_layers,
 )
+from tf_embag.backends.lookup import are_used
 from tf_embag.ids.inputs import Form
 from tf_embag.layers.tokenizer import Tokenizer
 from tf_embag.lookup import features
@@ -45,7 +46,7 @@ def output_mask(feature: Feature, ids: Any, mask: Any) -> Any:
         return None
     if feature.table.keys is not None or not features.has_mask(feature, Form.of(ids)):
         return None
-    kept = features.kept(feature.table, ids)
+    kept = are_used(ids, feature.table.options, feature.table.input_dim)
     return kept if mask is None else keras.ops.logical_and(kept, mask)
 
 

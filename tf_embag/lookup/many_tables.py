@@ -10,16 +10,18 @@ import tensorflow as tf
 
 from tf_embag import _assertions
 from tf_embag._arguments import check_integer
+from tf_embag.backends.executor import CallOptions
+from tf_embag.backends.lookup import Lookup
 from tf_embag.backends.options import Options
-from tf_embag.backends.source import Lookup, Source
-from tf_embag.distribute.devices import check_ordinal, place
+from tf_embag.backends.source import Source
+from tf_embag.distribute.devices import check_ordinal
 from tf_embag.ids.bags import Bags, one_each, size
 from tf_embag.ids.conversion import as_integers, as_tensor, check_weights_type
 from tf_embag.ids.forms import from_coordinates
 from tf_embag.ids.limits import MAX_BAGS
-from tf_embag.lookup.modes import Mode, check_mode
+from tf_embag.lookup.execution import execute
+from tf_embag.lookup.modes import as_read, check_mode
 from tf_embag.lookup.one_table import table_name
-from tf_embag.lookup.pipeline import look_up
 
 
 @tf.autograph.experimental.do_not_convert
@@ -62,7 +64,11 @@ def lookup_batch(
     Returns:
         For each feature, `batch shape + [width]` in its table's type.
     """
-    mode, device_ordinal = Mode(check_mode(mode_override)), check_ordinal(device_ordinal)
+    call = CallOptions(
+        check_mode(mode_override),
+        device_ordinal=check_ordinal(device_ordinal),
+        strict_divisors=True,
+    )
     tables = _entries("tables", tables, None)
     ids = _entries("embedding_indices", embedding_indices, None)
     count = len(ids)
@@ -76,16 +82,16 @@ def lookup_batch(
     if None in combiners:
         raise ValueError("lookup_batch needs a combiner. For combiner=None, use embedding_bag.")
     sources = [
-        Source.of(table_name(table, str(i)), table, Options(combiner))
+        as_read(Source.of(table_name(table, str(i)), table, Options(combiner)), call)
         for i, (table, combiner) in enumerate(zip(tables, combiners, strict=True))
     ]
-    features = []
+    lookups = []
     for i, table in enumerate(table_ids):
         if not 0 <= check_integer("Each of table_ids", table) < len(tables):
             raise ValueError(f"table_ids[{i}] is {table}, but there are {len(tables)} tables.")
         bags = _to_bags(str(i), layouts[i], ids[i], weights[i], shapes[i], sources[table].rows)
-        features.append(Lookup(sources[table], bags, combiners[table]))
-    return place(look_up(features, mode, strict_divisors=True), device_ordinal)
+        lookups.append(Lookup.of_bags(sources[table], bags, combiners[table]))
+    return [output.values for output in execute(lookups, call)]
 
 
 def _entries(name: str, values: Any, count: int | None, default: Any = None) -> list[Any]:

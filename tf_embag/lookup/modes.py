@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
 from tf_embag._arguments import check_choice
-from tf_embag.backends.source import Source
+from tf_embag._internals import tf_functions
+from tf_embag.backends.executor import CallOptions
+from tf_embag.backends.source import Rewrite, Source
 from tf_embag.distribute import replicas
 
 MODES = ("unspecified", "inference", "training", "backward_pass_only")
@@ -27,35 +28,22 @@ def check_mode(mode: Any) -> str:
     return "training" if mode == "train" else mode
 
 
-class Mode:
-    """A call's `mode_override`, with the tables that a layer is training in it."""
-
-    def __init__(
-        self, mode_override: str = "unspecified", trained: Collection[Source] = ()
-    ) -> None:
-        self._inference = mode_override == "inference"
-        self.zeros = mode_override == "backward_pass_only"  # whether the outputs are zeros
-        self._clipped = {source.name for source in trained if source.options.max_norm is not None}
-
-    def rewritten(self, sources: Iterable[Source]) -> list[Source]:
-        """Those tables whose rows `max_norm` rewrites before they are pooled."""
-        return [source for source in sources if self._rewrites(source)]
-
-    def reading(self, source: Source) -> Source:
-        """The table as this call reads it."""
-        if tf.distribute.in_cross_replica_context():  # where a mirrored table has no handle
-            source = replace(source, values=replicas.copies_of(source.values)[0])
-        if self._inference:
-            return replace(source, frozen=True)
-        if self.zeros and source.name in self._clipped:  # the gradient of a call that rewrites
-            return replace(source, clip_gradient=False)
+def as_read(source: Source, call: CallOptions, trained: bool = False) -> Source:
+    """The table as this call reads it. `trained` is for a table that the call's layer trains."""
+    copies, on_replica = replicas.copies_of(source.values), replicas.are_several()
+    if tf.distribute.in_cross_replica_context():  # where a mirrored table has no handle
+        source = replace(source, values=copies[0])
+    if call.mode_override == "inference":
+        return replace(source, frozen=True)
+    max_norm = source.options.max_norm
+    if not trained or max_norm is None:
         return source
-
-    def after_rewrite(self, source: Source) -> Source:
-        """Rows that have been rewritten are pooled as they are."""
-        if not self._rewrites(source):
-            return source
-        return replace(source, options=replace(source.options, max_norm=None))
-
-    def _rewrites(self, source: Source) -> bool:
-        return source.name in self._clipped and not (self._inference or self.zeros)
+    if call.zeros:  # the gradient of a call that rewrites
+        return replace(source, clip_gradient=False)
+    # Outside `strategy.run` no other replica is there to rewrite its own copy.
+    variables = [source.values] if on_replica or tf_functions.tracing_for_xla() else copies
+    return replace(
+        source,
+        options=replace(source.options, max_norm=None),  # the rows are then pooled as they are
+        rewrite=Rewrite(max_norm, variables, on_replica),
+    )

@@ -8,14 +8,16 @@ import tensorflow as tf
 
 from tf_embag import _assertions, _graphs
 from tf_embag._arguments import check_integer
+from tf_embag.backends.executor import CallOptions
+from tf_embag.backends.lookup import Lookup
 from tf_embag.backends.options import FLOAT_TYPES, Options
 from tf_embag.backends.portable.screening import screen
-from tf_embag.backends.source import Lookup, Source, math_type
+from tf_embag.backends.source import Source, math_type
 from tf_embag.ids.bags import Bags, one_each
 from tf_embag.ids.conversion import as_integers, as_tensor
-from tf_embag.ids.forms import to_bags
-from tf_embag.lookup.modes import Mode
-from tf_embag.lookup.pipeline import look_up
+from tf_embag.ids.inputs import IdRules, TensorIds
+from tf_embag.lookup.execution import execute
+from tf_embag.lookup.modes import as_read
 
 
 @tf.autograph.experimental.do_not_convert
@@ -74,12 +76,12 @@ def embedding_bag(
         sparse=sparse,
         out_of_range=out_of_range,
     )
-    _graphs.note_ids(ids, weights)
-    source = Source.of(table_name(table, "table"), table, options)
-    bags = to_bags(
-        "ids", ids, weights, offsets, include_last_offset=include_last_offset, rows=source.rows
-    )
-    return look_up([Lookup(source, bags, combiner)], Mode())[0]
+    call = CallOptions()
+    source = as_read(Source.of(table_name(table, "table"), table, options), call)
+    given = TensorIds("ids", IdRules(source.rows, include_last_offset), ids, weights, offsets)
+    (output,) = execute([Lookup("ids", source, given, combiner)], call)
+    _graphs.note_outputs(output.values)
+    return output.values
 
 
 @tf.autograph.experimental.do_not_convert
@@ -117,7 +119,7 @@ def take_grad(ids: Any, grad: Any, input_dim: int) -> tf.Tensor:
     Options().check_table("table", rows, grad.shape[-1])
     flat = as_integers(tf.reshape(ids, [-1]), "ids", rows - 1)
     source = Source("table", None, Options("sum"), grad.dtype.name, rows, None)
-    screened = screen(Lookup(source, Bags("ids", flat, one_each(flat)), "sum"))
+    screened = screen(source, Bags("ids", flat, one_each(flat)), "sum")
     row = tf.where(screened.kept, tf.cast(flat, tf.int64), -1)
     values = tf.reshape(_assertions.after(assertions, grad), [tf.size(flat), tf.shape(grad)[-1]])
     sums = tf.math.unsorted_segment_sum(

@@ -1,44 +1,30 @@
-"""How a layer looks up its features. It is decided once, so a call only supplies tensors."""
+"""How a layer looks up its features: keys become rows, and each feature a `Lookup`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _assertions
-from tf_embag._internals import (
-    keras_layers,
-    keras_weights,
-)
-from tf_embag.backends.source import Lookup, math_type
-from tf_embag.distribute import devices
-from tf_embag.ids.bags import Bags
+from tf_embag import _graphs
+from tf_embag._internals import keras_layers, keras_weights
+from tf_embag.backends.executor import CallOptions
+from tf_embag.backends.lookup import Lookup
+from tf_embag.backends.source import Source
 from tf_embag.ids.inputs import Inputs
-from tf_embag.ids.joined import require_one_batch_size
-from tf_embag.lookup import features, pipeline
-from tf_embag.lookup.direct import DirectRoute
-from tf_embag.lookup.keys import KeyStep
-from tf_embag.lookup.modes import Mode
+from tf_embag.keys import step as key_step
+from tf_embag.keys.feature_keys import KeyedFeature, TableRules
+from tf_embag.lookup import features
+from tf_embag.lookup.execution import execute, executor_for
+from tf_embag.lookup.modes import as_read
 from tf_embag.tables.feature import Feature
+from tf_embag.tables.store import Store
 from tf_embag.tables.store_set import StoreSet
 
 
-@dataclass(frozen=True)
-class CallOptions:
-    """The settings that can differ from call to call."""
-
-    mode_override: str
-    training: bool  # whether the call may write to the tables
-    dtype: str  # of the outputs
-    device_ordinal: int
-
-
 class Plan:
-    """The lookup of a layer whose tables are in its weights."""
-
     def __init__(
         self,
         declared: Mapping[str, Feature],
@@ -48,86 +34,77 @@ class Plan:
     ) -> None:
         self.features, self.stores = dict(declared), stores
         self.position_weights, self.concatenate = dict(position_weights), concatenate
-        self.key_step = KeyStep(self.features, stores)
-        self._direct = DirectRoute(self.features, concatenate)
 
-    def look_up(self, inputs: Inputs, options: CallOptions) -> Any:
+    def look_up(self, inputs: Inputs, call: CallOptions) -> Any:
         """The outputs by feature, or the one concatenated output."""
         if self.concatenate:
-            for name in inputs.names:
-                features.check_one_row_each(name, self.features[name], inputs.form(name))
+            for name, ids in inputs.items():
+                features.check_one_row_each(name, self.features[name], ids.form)
+        call = replace(call, concatenate=self.concatenate)
 
         def look_up_rows(rows: Inputs, frozen: bool) -> Any:
-            own = replace(options, mode_override="inference") if frozen else options
+            own = replace(call, mode_override="inference") if frozen else call
             return self._look_up_rows(rows, own)
 
-        trains = options.training and options.mode_override != "inference"
-        return self.key_step.look_up(inputs, trains, look_up_rows)
+        trains = call.training and call.mode_override != "inference"
+        trains = trains and any(store.trainable for store in self.stores.values())
+        outputs = key_step.look_up(inputs, self._keyed(inputs), trains, look_up_rows)
+        masks = [keras_layers.get_keras_mask(output) for output in tf.nest.flatten(outputs)]
+        _graphs.note_outputs([outputs, masks])
+        return outputs
 
-    def _look_up_rows(self, inputs: Inputs, options: CallOptions) -> Any:
-        # Features without pooling, or with position weights, need steps that no kernel takes.
-        stepped = {
-            name: self.bags(inputs, name) for name in inputs.names if self._has_steps(inputs, name)
-        }
-        outputs = self._outputs(inputs, stepped, options)
+    def enqueue(self, batch: Any, inputs_of: Callable[[Any], Inputs], call: CallOptions) -> None:
+        """Hands over the next step's batch, if the tables are where there is a queue."""
+
+        def lookups_of(part: Any) -> list[Lookup]:
+            inputs = inputs_of(part)
+            return self._lookups(key_step.hashed(inputs, self._keyed(inputs)), call)
+
+        for executor in {executor_for(store.source()) for store in self.stores.values()}:
+            executor.enqueue(batch, lookups_of, call)
+
+    def _look_up_rows(self, inputs: Inputs, call: CallOptions) -> Any:
+        outputs = execute(self._lookups(inputs, call), call)
+        for values, mask in outputs:
+            if mask is not None:
+                keras_layers.set_keras_mask(values, mask)
         if self.concatenate:
-            return outputs[0] if len(outputs) == 1 else _concatenate(inputs.names, outputs)
-        by_name = dict(zip(inputs.names, outputs, strict=True))
-        for name, bags in stepped.items():
-            if features.has_mask(self.features[name], inputs.form(name)):
-                keras_layers.set_keras_mask(
-                    by_name[name], features.mask_of(self.features[name], bags)
+            return outputs[0].values
+        return {name: output.values for name, output in zip(inputs, outputs, strict=True)}
+
+    def _lookups(self, inputs: Inputs, call: CallOptions) -> list[Lookup]:
+        used = dict.fromkeys(self.features[name].table.name for name in inputs)
+        sources = {name: _source(self.stores[name], call) for name in used}
+        lookups = []
+        for name, ids in inputs.items():
+            feature = self.features[name]
+            source, weights = sources[feature.table.name], self.position_weights.get(name)
+            if weights is not None:
+                weights = tf.cast(
+                    tf.convert_to_tensor(keras_weights.unwrap(weights)), source.math_type
                 )
-        return by_name
+            masked = features.has_mask(feature, ids.form)
+            lookups.append(
+                Lookup(name, source, ids, feature.combiner, feature.window, weights, masked)
+            )
+        return lookups
 
-    def enqueue(self, batch: Any, inputs_of: Callable[[Any], Inputs], options: CallOptions) -> None:
-        """Hands over the next step's batch. Only a TPU's embedding engine has a queue."""
-
-    def bags(self, inputs: Inputs, name: str) -> Bags:
-        return features.bags_of(self.features[name], inputs, name, self.place_weights(name))
-
-    def place_weights(self, name: str) -> tf.Tensor | None:
-        if (weights := self.position_weights.get(name)) is None:
-            return None
-        dtype = math_type(self.features[name].table.dtype or weights.dtype)
-        return tf.cast(tf.convert_to_tensor(keras_weights.unwrap(weights)), dtype)
-
-    def _has_steps(self, inputs: Inputs, name: str) -> bool:
-        feature = self.features[name]
-        if feature.combiner is not None or feature.is_sequence:
-            return feature.position_weights or feature.is_sequence
-        form = inputs.form(name)  # one id for each example is a bag of one, under any combiner
-        return form.varying_bags or form.shape is None or len(form.shape) != 1
-
-    def _outputs(self, inputs: Inputs, stepped: dict[str, Bags], options: CallOptions) -> list[Any]:
-        """An output for each feature, or one for all if a kernel has concatenated them."""
-        if options.device_ordinal != -1:
-            devices.local_device(options.device_ordinal)  # refused before anything is written
-        used = dict.fromkeys(self.features[name].table.name for name in inputs.names)
-        sources = {name: self.stores[name].source() for name in used}
-        trained = [
-            source
-            for name, source in sources.items()
-            # In Keras's stateless scope the values are a tensor, which cannot be rewritten.
-            if options.training
-            and self.stores[name].trainable
-            and not isinstance(source.values, tf.Tensor)
-        ]
-        mode = Mode(options.mode_override, trained)
-        outputs = self._direct.look_up(inputs, stepped, sources, mode, options.dtype)
-        if outputs is None:
-            lookups = [
-                Lookup(
-                    sources[self.features[name].table.name],
-                    stepped.get(name) or self.bags(inputs, name),
-                    self.features[name].combiner,
-                )
-                for name in inputs.names
-            ]
-            outputs = pipeline.look_up(lookups, mode, options.dtype)
-        return devices.place(outputs, options.device_ordinal)
+    def _keyed(self, inputs: Inputs) -> dict[str, KeyedFeature]:
+        """Those of the given features that take raw keys."""
+        keyed = {name: self.features[name] for name in inputs if self.features[name].table.keys}
+        rules = {}
+        for table in {feature.table.name: feature.table for feature in keyed.values()}.values():
+            store = self.stores[table.name]
+            rules[table.name] = TableRules(
+                table.name, table.hashed_rows, table.left_out_key, store.keys, store.trainable
+            )
+        return {name: KeyedFeature(rules[x.table.name], x.window) for name, x in keyed.items()}
 
 
-def _concatenate(names: tuple[str, ...], outputs: list[tf.Tensor]) -> tf.Tensor:
-    assertions = require_one_batch_size(names, [tf.shape(output)[0] for output in outputs])
-    return tf.concat([_assertions.after(assertions, outputs[0]), *outputs[1:]], 1)
+def _source(store: Store, call: CallOptions) -> Source:
+    source = store.source()
+    if store.table.keys is not None:  # a key without a row may be -1, which keeps its position
+        source = replace(source, options=replace(source.options, out_of_range="skip"))
+    # In Keras's stateless scope the values are a tensor, which cannot be rewritten.
+    trained = call.training and store.trainable and not isinstance(source.values, tf.Tensor)
+    return as_read(source, call, trained)

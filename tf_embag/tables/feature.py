@@ -8,6 +8,7 @@ import keras
 
 from tf_embag._arguments import check_choice, check_count, default
 from tf_embag.backends.options import COMBINERS
+from tf_embag.ids.places import Window
 from tf_embag.tables.table import Table
 
 _THE_TABLES = default("<the table's>")
@@ -30,8 +31,10 @@ class Feature:
     Args:
         table: The `Table` to read.
         combiner: `"sum"`, `"mean"`, `"sqrtn"`, `"max"`, or `None` for no pooling.
-        max_length: Uses only this many ids from the start of each bag. With `combiner=None` the
-            output is dense, `[batch, max_length, width]`, and carries a Keras mask.
+        max_length: Uses only this many positions of each bag. With `combiner=None` the output is
+            dense, `[batch, max_length, width]`, and carries a Keras mask.
+        keep: Whether `max_length` takes the `"first"` or the `"last"` positions of a longer bag.
+            They stay in their order, and padding at the end of a bag is not a position.
         position_weights: Whether to learn a weight for each position up to `max_length`. It starts
             at 1 and multiplies the id's own weight. Ignored ids still take up a position.
     """
@@ -42,6 +45,7 @@ class Feature:
         *,
         combiner: str | None = _THE_TABLES,
         max_length: int | None = None,
+        keep: str = "first",
         position_weights: bool = False,
     ) -> None:
         if not isinstance(table, Table):
@@ -50,6 +54,10 @@ class Feature:
         self.combiner = table.options.combiner if combiner is _THE_TABLES else combiner
         check_choice("combiner", self.combiner, COMBINERS)
         self.max_length = None if max_length is None else check_count("max_length", max_length)
+        check_choice("keep", keep, ("first", "last"))
+        self.keep = keep
+        if keep == "last" and max_length is None:
+            raise ValueError('keep="last" needs max_length, the number of positions to keep.')
         check_choice("position_weights", position_weights, (True, False))
         self.position_weights = bool(position_weights)
         if self.position_weights and max_length is None:
@@ -59,11 +67,19 @@ class Feature:
     def is_sequence(self) -> bool:
         return self.combiner is None and self.max_length is not None
 
+    @property
+    def window(self) -> Window | None:
+        # For the package's own use, so it has no docstring.
+        if self.max_length is None:
+            return None
+        return Window(self.max_length, self.keep == "last", self.table.padding_row)
+
     def get_config(self) -> dict[str, Any]:
         return {
             "table": self.table.get_config(),
             "combiner": self.combiner,
             "max_length": self.max_length,
+            "keep": self.keep,
             "position_weights": self.position_weights,
         }
 
@@ -75,5 +91,5 @@ class Feature:
     def __repr__(self) -> str:
         return (
             f"Feature({self.table!r}, combiner={self.combiner!r}, max_length={self.max_length}, "
-            f"position_weights={self.position_weights})"
+            f"keep={self.keep!r}, position_weights={self.position_weights})"
         )

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_embag._arguments import check_count
 from tf_embag.tables.feature import Feature
 from tf_embag.tpu import translation
-from tf_embag.tpu.plan import bags_for_each_example
+from tf_embag.tpu.executor import bags_for_each_example
 from tf_embag.tpu.tables import EngineTables, Settings
 from tf_embag.tpu.v1 import V1Tables
 from tf_embag.tpu.v2 import V2Tables

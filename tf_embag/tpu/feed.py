@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_embag import _assertions
 from tf_embag.backends.portable.screening import screen
-from tf_embag.backends.source import Lookup, Source
+from tf_embag.backends.source import Source
 from tf_embag.ids.bags import Bags, size
 from tf_embag.tables.table import Table
 
@@ -71,7 +71,7 @@ class Feed(NamedTuple):
         options = replace(table.options, combiner=combiner or "sum")
         bags = _fitting(count, bags.singletons() if combiner is None else bags, may_be_short)
         source = Source(table.name, None, options, "float32", table.input_dim, table.output_dim)
-        screened = screen(Lookup(source, bags, combiner or "sum"))
+        screened = screen(source, bags, combiner or "sum")
         kept = _assertions.after(screened.assertions, screened.kept)
         weights = tf.cast(kept if bags.weights is None else bags.weights, tf.float32)
         if screened.divisors is not None:

@@ -1,5 +1,4 @@
-"""The backend that calls our C++ ops."""
+"""The executor of the C++ ops for a CPU, which read ids in the forms that users give."""
 
-# Importing them registers the ops' gradients, and their order, with TensorFlow.
-from tf_embag.backends import ordering  # noqa: F401
-from tf_embag.backends.native import direct_gradients, gradients, transforms  # noqa: F401
+# Importing them registers the ops' gradients with TensorFlow.
+from tf_embag.backends.native import gradients, transforms  # noqa: F401

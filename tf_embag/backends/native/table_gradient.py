@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import tensorflow as tf
 
 from tf_embag.backends import library
-from tf_embag.backends.native import op_call
+from tf_embag.backends.native import arguments
 from tf_embag.backends.portable.clipping import clip_rows
 from tf_embag.backends.source import math_type
 
@@ -28,7 +28,7 @@ class TableReading:
     clip_gradient: bool
 
     @classmethod
-    def all_of(cls, op: Any) -> list[TableReading]:
+    def all_of(cls, op: Any) -> list[Self]:
         storage = tf.compat.as_str(op.get_attr("storage"))
         sizes = [op.get_attr(name) for name in ("rows", "widths")]
         texts = [
@@ -46,51 +46,39 @@ class TableReading:
     def sums_type(self) -> tf.DType:
         return math_type(self.storage) if self._clips() else tf.as_dtype(self.storage)
 
-    def attributes(self) -> dict[str, Any]:
-        """For another op that reads the table."""
-        return {
-            "storage": self.storage,
-            "rows": [self.rows],
-            "widths": [self.width],
-            "max_norms": [self.max_norm],
-            "norm_types": [self.norm_type],
-        }
-
-    def row_count(self) -> Any:
-        return self.rows if self.rows >= 0 else self._shape()[0]
-
     def gradient(self, rows: tf.Tensor, sums: tf.Tensor) -> Any:
         if self._clips():  # the clip acts on each row alone, so its gradient can follow the sums
-            unclipped = self._gather(rows, sums)
+            unclipped = self.gather(rows)
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(unclipped)
                 result = clip_rows(unclipped, float(self.max_norm), float(self.norm_type))
             sums = tf.cast(tape.gradient(result, unclipped, sums), self.storage)
         if self.kind == "dense":
-            return tf.scatter_nd(rows[:, None], sums, self._shape())
+            return tf.scatter_nd(rows[:, None], sums, self.shape())
         narrow = 0 <= self.rows < 2**31  # as in the zero slices of a tf.cond's other branch
-        return tf.IndexedSlices(sums, rows, self._shape(tf.int32 if narrow else tf.int64))
+        return tf.IndexedSlices(sums, rows, self.shape(tf.int32 if narrow else tf.int64))
 
     def _clips(self) -> bool:
         return self.clip_gradient and math.isfinite(float(self.max_norm))
 
-    def _shape(self, dtype: tf.DType = tf.int64) -> tf.Tensor:
+    def shape(self, dtype: tf.DType = tf.int64) -> tf.Tensor:
         if min(self.rows, self.width) >= 0:
             return tf.constant([self.rows, self.width], dtype)
-        if self.values.dtype == tf.resource:
-            return tf.raw_ops.VariableShape(input=self.values, out_type=dtype)
-        return tf.shape(self.values, dtype)
+        return arguments.shape_of(self.values, dtype)
 
-    def _gather(self, rows: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    def gather(self, rows: tf.Tensor) -> tf.Tensor:
         """Rows through our own op: after a stock gather, each dense read would copy the table."""
-        arguments = op_call.slices_arguments("table", rows, like)
-        for name in op_call.BACKWARD_INPUTS[len(op_call.FEATURE_INPUTS) :]:
-            del arguments[name]
-        lookup = library.ops().embag_lookup(
+        shape = [None if size < 0 else size for size in (self.rows, self.width)]
+        lookup = arguments.rows_of("table", self.values, self.storage, shape, rows)
+        result = library.ops().embag_direct_lookup(
             tables=[self.values],
-            **arguments,
-            **self.attributes() | {"max_norms": ["inf"]},
+            **arguments.of_lookups([lookup]),
+            **arguments.norm_attributes([lookup.source]),
+            T=math_type(self.storage),
+            storage=self.storage,
+            N=1,
+            shapes=[tf.TensorShape([None, shape[1]])],
             gradients=["sparse"],
             clip_gradients=[False],
         )
-        return lookup.pooled[0]
+        return result.pooled[0]

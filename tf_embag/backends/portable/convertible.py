@@ -6,33 +6,24 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_embag.backends.portable.exported import (
-    Column,
-    Entries,
-    ExportedLookup,
-    divided,
-    largest,
-    read_rows,
-)
+from tf_embag.backends.portable.exported import Column, Entries, Exported, Sorted, read_rows
 from tf_embag.backends.source import Source
 from tf_embag.ids.bags import Bags
 from tf_embag.quantization import PACKED_TYPES
 
 
-class ConvertibleLookup(ExportedLookup):
+class Convertible(Exported):
     """Neither format can raise, so a bad id makes its bag NaN, and bad splits every bag."""
 
-    @classmethod
-    def read_table(cls, source: Source) -> tf.Tensor:
+    def read_table(self, source: Source) -> tf.Tensor:
         table = tf.convert_to_tensor(source.values)
         # LiteRT cannot gather from a table of 16-bit floats.
         return table if source.storage in PACKED_TYPES else tf.cast(table, source.math_type)
 
-    @classmethod
-    def _pool(cls, bags: Bags, columns: Sequence[Column | None]) -> dict[int, tf.Tensor]:
+    def pool_columns(self, bags: Bags, columns: Sequence[Column | None]) -> dict[int, tf.Tensor]:
         bag = bags.bag_of_each_id()
         place = tf.range(tf.size(bag)) - tf.gather(tf.cast(bags.splits, tf.int32), bag)
-        screened = cls._screen(bags, columns, bag, place)
+        screened = Sorted.of(bags, columns, bag, place)
         # The ids that do not count go to a spare bag. It always gets one more, since many of the
         # runtimes' kernels fail on empty tensors.
         count, width = screened.count, len(columns)
@@ -70,8 +61,6 @@ def _with_one_more(values: tf.Tensor, last: tf.Tensor | int) -> tf.Tensor:
 def _pool_column(column: Column, entries: Entries) -> tf.Tensor:
     rows = read_rows(column, entries.ids)
     if column.combiner == "max":
-        return largest(rows, entries)
-    if entries.weights is not None:
-        rows *= entries.weights[:, None]
-    sums = tf.math.unsorted_segment_sum(rows, entries.bag, entries.count)
-    return divided(sums, entries, column.combiner)
+        return entries.largest(rows)
+    sums = tf.math.unsorted_segment_sum(entries.weighted(rows), entries.bag, entries.count)
+    return entries.divided(sums, column.combiner)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,49 +13,45 @@ from tf_embag._internals import (
     tf_gradients,
 )
 from tf_embag.backends import ordering
+from tf_embag.backends.lookup import Lookup, sources_of
+from tf_embag.backends.portable import combiners
 from tf_embag.backends.portable.clipping import clip_rows
-from tf_embag.backends.portable.grouping import Groups
-from tf_embag.backends.portable.screening import Screened, screen
-from tf_embag.backends.portable.winners import first_largest
-from tf_embag.backends.source import Lookup, Source, sources_of
+from tf_embag.backends.portable.grouping import Groups, index_type
+from tf_embag.backends.source import Source
 from tf_embag.quantization import PACKED_TYPES, dequantize
 
 
-def pool(features: list[Lookup], strict_divisors: bool, zeros: bool) -> list[tf.Tensor]:
-    """`[bags, width]` for each feature, in its table's math type."""
-    screened = [screen(feature, strict_divisors) for feature in features]
-    assertions = [check for one in screened for check in one.assertions]
+def pool(lookups: Sequence[Lookup], assertions: list[Any], zeros: bool) -> list[tf.Tensor]:
+    """`[bags, width]` for each lookup, in its table's math type, once the assertions hold."""
     outputs = {}
-    for source in sources_of(features):
-        users = [i for i, feature in enumerate(features) if feature.source is source]
-        ids = [features[i].bags.ids for i in users]
-        kept = tf.concat([screened[i].kept for i in users], 0)
+    for source in sources_of(lookups):
+        users = [lookup for lookup in lookups if lookup.source is source]
+        ids = [user.bags.ids for user in users]
+        kept = tf.concat([user.screened.kept for user in users], 0)
         # One gather for all of a table's features gives the table one gradient.
         rows = _read(source, _assertions.after(assertions, _row_numbers(source, ids, kept)), kept)
-        for i, part in zip(users, _split_like(ids, rows), strict=True):
-            pooled = _combine(features[i], screened[i], part)
+        for user, part in zip(users, _split_like(ids, rows), strict=True):
+            pooled = _combine(user, part)
             if zeros:
                 pooled = zeros_with_gradient_of(pooled)
-            pooled = tf.where(
-                screened[i].invalid[:, None], tf.cast(float("nan"), pooled.dtype), pooled
-            )
-            splits = features[i].bags.splits.shape[0]
-            pooled.set_shape([splits - 1 if splits else None, source.width])
-            outputs[i] = pooled
-    return [outputs[i] for i in range(len(features))]
+            not_a_number = tf.cast(float("nan"), pooled.dtype)
+            pooled = tf.where(user.screened.invalid[:, None], not_a_number, pooled)
+            pooled.set_shape([user.bags.static_count(), source.width])
+            outputs[user] = pooled
+    return [outputs[lookup] for lookup in lookups]
 
 
-def pool_max(feature: Lookup) -> tuple[tf.Tensor, tf.Tensor]:
-    source, bags, _ = feature
-    screened = screen(feature)
+def pool_max(lookup: Lookup) -> tuple[tf.Tensor, tf.Tensor]:
+    source, bags, screened = lookup.source, lookup.bags, lookup.screened
     ids = _assertions.after(screened.assertions, _row_numbers(source, [bags.ids], screened.kept))
     rows = _read(source, ids, screened.kept)
     values = rows if bags.weights is None else rows * tf.cast(bags.weights, rows.dtype)[:, None]
     count = tf.size(screened.invalid)
     bag = tf.where(screened.kept, screened.bag, count)
-    positions = tf.where(first_largest(values, bag, count + 1), tf.range(tf.size(ids))[:, None], -1)
+    wins = combiners.first_largest(values, bag, count + 1)
+    positions = tf.where(wins, tf.range(tf.size(ids))[:, None], -1)
     winners = tf.math.unsorted_segment_max(positions, bag, count + 1)[:-1]
-    return _combine(feature, screened, rows), tf.maximum(winners, -1)
+    return _combine(lookup, rows), tf.maximum(winners, -1)
 
 
 def _split_like(ids: list[tf.Tensor], rows: tf.Tensor) -> list[tf.Tensor]:
@@ -71,13 +68,13 @@ def _split_like(ids: list[tf.Tensor], rows: tf.Tensor) -> list[tf.Tensor]:
 
 
 def _row_numbers(source: Source, ids: list[tf.Tensor], kept: tf.Tensor) -> tf.Tensor:
-    """The kept ids, and row 0 in place of the others; int32, which TPUs prefer, where it fits."""
-    dtype = tf.int32 if source.rows is not None and source.rows < 2**31 else tf.int64
+    """The kept ids, and row 0 in place of the others."""
+    dtype = index_type(source.rows, source.values.shape[1])
     return tf.where(kept, tf.concat([tf.cast(one, dtype) for one in ids], 0), tf.zeros([], dtype))
 
 
 def _read(source: Source, ids: tf.Tensor, kept: tf.Tensor) -> tf.Tensor:
-    with tf.name_scope(ordering.PORTABLE_READ):
+    with ordering.reading_table():
         return _rows(source, ids, kept)
 
 
@@ -124,24 +121,23 @@ def _merge_gradients(source: Source, ids: tf.Tensor, kept: tf.Tensor, rows: tf.T
     return tf_gradients.with_gradient(rows, rows, gradient)
 
 
-def _combine(feature: Lookup, screened: Screened, rows: tf.Tensor) -> tf.Tensor:
-    one, zero = tf.ones([], rows.dtype), tf.zeros([], rows.dtype)
+def _combine(lookup: Lookup, rows: tf.Tensor) -> tf.Tensor:
+    screened, zero = lookup.screened, tf.zeros([], rows.dtype)
     count, divisors, kept = tf.size(screened.invalid), screened.divisors, screened.kept
-    weights = feature.bags.weights
+    weights = lookup.bags.weights
     if weights is not None:
         if divisors is not None:
             kept &= screened.has_divisor()
         weights = tf.where(kept, tf.cast(weights, rows.dtype), zero)[:, None]
     bag = tf.where(kept, screened.bag, count)  # the others go to an extra bag, which is dropped
-    if feature.combiner == "max":
-        wins = first_largest(rows if weights is None else rows * weights, bag, count + 1)
+    if lookup.combiner == "max":
+        wins = combiners.first_largest(rows if weights is None else rows * weights, bag, count + 1)
         rows = tf.where(wins, rows, zero)
         if weights is not None:  # masked on both sides, since 0 * inf is NaN
             rows *= tf.where(wins, weights, zero)
     elif weights is not None:
         rows *= weights
-    sums = _sum_by_bag(rows, bag, count + 1)[:-1]
-    return sums if divisors is None else sums / tf.where(divisors == 0, one, divisors)[:, None]
+    return combiners.divide(_sum_by_bag(rows, bag, count + 1)[:-1], divisors)
 
 
 def _sum_by_bag(rows: tf.Tensor, bag: tf.Tensor, bags: tf.Tensor) -> tf.Tensor:

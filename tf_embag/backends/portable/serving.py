@@ -7,16 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _assertions
-from tf_embag.backends.portable.exported import (
-    Column,
-    Entries,
-    ExportedLookup,
-    Screened,
-    divided,
-    largest,
-    read_rows,
-)
+from tf_embag.backends.portable.exported import Column, Entries, Exported, Sorted, read_rows
+from tf_embag.backends.portable.screening import refuse_bad_ids
 from tf_embag.backends.source import Source
 from tf_embag.ids.bags import Bags
 from tf_embag.quantization import PACKED_TYPES, TRAILER_BYTES, TRAILER_TYPES
@@ -28,18 +20,16 @@ _SEGMENT_OPS = {
 }
 
 
-class ServingLookup(ExportedLookup):
+class Serving(Exported):
     """Bad data is an error."""
 
-    @classmethod
-    def read_table(cls, source: Source) -> tf.Tensor:
+    def read_table(self, source: Source) -> tf.Tensor:
         table = source.values
         if isinstance(table, tf.Variable):  # a plain read copies it, once any sparse op has run
             table = table.read_value_no_copy()
         return tf.stop_gradient(table) if source.frozen else table
 
-    @classmethod
-    def _pool(cls, bags: Bags, columns: Sequence[Column | None]) -> dict[int, tf.Tensor]:
+    def pool_columns(self, bags: Bags, columns: Sequence[Column | None]) -> dict[int, tf.Tensor]:
         # One op, which also refuses bad splits, and is faster than `value_rowids`.
         sparse = tf.raw_ops.RaggedTensorToSparse(
             rt_nested_splits=[bags.splits], rt_dense_values=bags.ids
@@ -47,7 +37,7 @@ class ServingLookup(ExportedLookup):
         bag, place = tf.unstack(sparse.sparse_indices, 2, axis=1)
 
         def screened() -> list[list[tf.Tensor]]:
-            return _kept_by_column(cls._screen(bags, columns, bag, place), columns)
+            return _kept_by_column(Sorted.of(bags, columns, bag, place))
 
         first, ids = columns[0], tf.cast(bags.ids, tf.int64)
         if len(columns) == 1 and first is not None and _keeps_every_row(first):
@@ -68,47 +58,30 @@ class ServingLookup(ExportedLookup):
 
 
 def _keeps_every_row(column: Column) -> bool:
-    return column.max_length is None and column.source.options.padding_idx is None
+    return column.reader.max_length is None and column.source.options.padding_idx is None
 
 
-def _kept_by_column(screened: Screened, columns: Sequence[Column | None]) -> list[list[tf.Tensor]]:
+def _kept_by_column(found: Sorted) -> list[list[tf.Tensor]]:
     """For each column: the ids that count, their bags, and their weights if there are any."""
-    with tf.control_dependencies(_check_ids(screened, columns)):
-        if screened.column is None:
-            part = tf.cast(screened.kept, tf.int32)
+    checks = []
+    if found.bad is not None:
+        checks = refuse_bad_ids(
+            found.bad, found.ids, found.bag, found.readers, found.column, static_shapes=False
+        )
+    with tf.control_dependencies(checks):
+        if found.column is None:
+            part = tf.cast(found.kept, tf.int32)
         else:
-            part = tf.where(screened.kept, tf.cast(screened.column, tf.int32) + 1, 0)
-    whole = [one for one in (screened.ids, screened.bag, screened.weights) if one is not None]
-    parts = [tf.dynamic_partition(one, part, len(columns) + 1)[1:] for one in whole]
+            part = tf.where(found.kept, tf.cast(found.column, tf.int32) + 1, 0)
+    whole = [one for one in (found.ids, found.bag, found.weights) if one is not None]
+    parts = [tf.dynamic_partition(one, part, len(found.readers) + 1)[1:] for one in whole]
     return [list(own) for own in zip(*parts, strict=True)]
-
-
-def _check_ids(screened: Screened, columns: Sequence[Column | None]) -> list[Any]:
-    if screened.bad is None:
-        return []
-    # Empty for a good request, so that the message's details cost next to nothing.
-    first = tf.reshape(tf.where(screened.bad), [-1])[:1]
-    details = {
-        "id": tf.gather(screened.ids, first),
-        "position": first,
-        "bag": tf.gather(screened.bag, first),
-    }
-    facts = [(c.name, c.source.name, c.source.rows) if c else ("", "", 0) for c in columns]
-    at_fault = None if screened.column is None else tf.gather(screened.column, first)
-    for name, values in zip(("feature", "table", "rows"), zip(*facts, strict=True), strict=True):
-        details[name] = values[0] if at_fault is None else tf.gather(values, at_fault)
-    return _assertions.require(
-        tf.size(first) == 0,
-        "Id {id} at position {position} (bag {bag}) of feature '{feature}' is outside table "
-        "'{table}', which has {rows} rows. Correct the id, or pass out_of_range=\"skip\".",
-        lambda: details,
-    )
 
 
 def _pool_column(column: Column, entries: Entries) -> tf.Tensor:
     source, combiner, weights = column.source, column.combiner, entries.weights
     if combiner == "max":
-        return largest(read_rows(column, entries.ids), entries)
+        return entries.largest(read_rows(column, entries.ids))
     unclipped = source.options.max_norm is None
     in_place = unclipped and source.storage == source.math_type.name
     segment_op = _SEGMENT_OPS[combiner if weights is None else "sum"]
@@ -125,10 +98,9 @@ def _pool_column(column: Column, entries: Entries) -> tf.Tensor:
     elif unclipped and source.storage in PACKED_TYPES:
         pooled = _pool_packed(column, entries, reduce)
     else:
-        rows = read_rows(column, entries.ids)
-        rows = rows if weights is None else rows * weights[:, None]
+        rows = entries.weighted(read_rows(column, entries.ids))
         pooled = reduce(rows, tf.range(tf.size(entries.ids)))
-    return pooled if weights is None else divided(pooled, entries, combiner)
+    return pooled if weights is None else entries.divided(pooled, combiner)
 
 
 def _pool_packed(column: Column, entries: Entries, reduce: Any) -> tf.Tensor:

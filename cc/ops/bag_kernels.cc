@@ -1,4 +1,5 @@
-// The CPU's OpKernels: check, lock, and hand over to the core.
+// The OpKernels of EmbagOutput and, on the CPU, of the ops on flat bags. New graphs hold the latter
+// only for a GPU, but the SavedModels of earlier releases hold them for a CPU too.
 #include "cc/core/weight_gradients.h"
 #include "cc/ops/cpu.h"
 #include "cc/ops/watched_rows.h"
