@@ -38,6 +38,8 @@ class Executor(abc.ABC):
     The methods here use stock ops, and an executor overrides those that it can do better.
     """
 
+    has_queue = False  # if so, a call's `device_ordinal` names the queue, not the outputs' device
+
     @abc.abstractmethod
     def pool(self, lookups: Sequence[Lookup], call: CallOptions) -> list[Output]:
         """An output for each lookup, or with `call.concatenate` perhaps one for all."""

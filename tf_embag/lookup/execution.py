@@ -28,10 +28,11 @@ def executor_for(source: Source) -> Executor:
 def execute(lookups: Sequence[Lookup], call: CallOptions) -> list[Output]:
     """An output for each lookup, or with `call.concatenate` one for all."""
     ordering.keep()
-    if call.device_ordinal != -1:
-        devices.local_device(call.device_ordinal)  # refused before anything is written
     executors = {source: executor_for(source) for source in sources_of(lookups)}
     groups = dispatch.group(lookups, lambda lookup: executors[lookup.source])
+    ordinal = -1 if any(executor.has_queue for executor in groups) else call.device_ordinal
+    if ordinal != -1:
+        devices.local_device(ordinal)  # refused before anything is written
     if len(groups) == 1:
         outputs = _pool(*groups.popitem(), call)
     else:
@@ -39,7 +40,7 @@ def execute(lookups: Sequence[Lookup], call: CallOptions) -> list[Output]:
         outputs = [pooled[lookup] for lookup in lookups]
     if call.concatenate and len(outputs) > 1:
         outputs = [Output(_concatenate(lookups, [output.values for output in outputs]))]
-    placed = devices.place([output.values for output in outputs], call.device_ordinal)
+    placed = devices.place([output.values for output in outputs], ordinal)
     return [Output(values, old.mask) for values, old in zip(placed, outputs, strict=True)]
 
 

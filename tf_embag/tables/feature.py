@@ -39,6 +39,8 @@ class Feature:
             at 1 and multiplies the id's own weight. Ignored ids still take up a position.
     """
 
+    keep = "first"
+
     def __init__(
         self,
         table: Table,

@@ -33,6 +33,8 @@ class Engine(Executor):
 
     tables: EngineTables
 
+    has_queue = True
+
     def pool(self, lookups: Sequence[Lookup], call: CallOptions) -> list[Output]:
         bags = {lookup: _bags(lookup) for lookup in lookups}
         requests = {one.name: self._request(one, bags[one], call.dtype) for one in lookups}
