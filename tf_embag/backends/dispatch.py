@@ -20,7 +20,8 @@ from tf_embag.backends.source import Source
 from tf_embag.backends.step import Step, Target
 from tf_embag.ids.limits import MAX_WIDTH
 
-Item, Key = TypeVar("Item"), TypeVar("Key", bound=Hashable)
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
 
 _EXPORTED: dict[str, LocalExecutor] = {"serving": Serving(), "convertible": Convertible()}
 

@@ -34,7 +34,8 @@ class Sharded(Executor):
         # The worker divides, so a shard has two passes at most: one for sums and one for maxima.
         passes = dispatch.group(lookups, lambda one: (one.source, one.combiner == "max"))
         check_one_count([source for source, _ in passes])
-        checks, pooled = self.check(lookups, call), {}
+        checks = self.check(lookups, call)
+        pooled: dict[Lookup, tf.Tensor] = {}
         for users in passes.values():
             pooled.update(zip(users, _pool_table(users, checks, call.zeros), strict=True))
         return [lookup.output(pooled[lookup], call.dtype) for lookup in lookups]
