@@ -9,7 +9,7 @@ import tensorflow as tf
 from stand_ins import assignment, tpu_strategy
 from tensorflow.python.tpu.tpu_embedding_v3_utils import unshuffle_from_sc_to_cpu
 
-from tf_embag import Table, TPUEngine, embedding_bag, optimizers
+from tf_embag import Table, TPUEngine, checkpoint, embedding_bag, optimizers
 from tf_embag.layers import EmbeddingBag, EmbeddingBagCollection
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no TPU embedding engine")
@@ -192,6 +192,24 @@ def test_sparse_cores_hold_the_rows_where_tensorflows_checkpoints_expect_them():
     chips = tf.concat([x.numpy() for x in layer.tpu_embedding.embedding_tables["t"].values], 0)
     assert chips.shape == (64, 8)
     np.testing.assert_array_equal(unshuffle_from_sc_to_cpu(chips, 8, 0, 8)[:50, :6], VALUES)
+
+
+@pytest.mark.parametrize("names", [("a", "b"), ("t", "t")], ids="-".join)
+def test_a_checkpoint_of_two_sparse_core_layers_restores(tmp_path, names):
+    with tpu_strategy("V2") as strategy, strategy.scope():
+        holder = keras.Layer()
+        holder.bags = [
+            EmbeddingBag(rows, 6, engine=TPUEngine(optimizers.Adagrad(), 4), name=name)
+            for rows, name in zip((50, 200), names, strict=True)
+        ]
+        for layer in [*holder.bags, holder]:
+            layer.build(None)
+        saved = [bag.get_tables() for bag in holder.bags]
+        path = checkpoint(holder).save(str(tmp_path / "step"))
+        for bag, tables in zip(holder.bags, saved, strict=True):
+            bag.set_tables({name: values + 1 for name, values in tables.items()})
+        checkpoint(holder).restore(path).assert_consumed()
+        np.testing.assert_equal([bag.get_tables() for bag in holder.bags], saved)
 
 
 def test_what_an_engines_table_cannot_do_names_the_cure():

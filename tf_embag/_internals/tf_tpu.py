@@ -6,8 +6,33 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.tpu.kernels.sparse_core_layout_pb2 import SparseCoreTableLayouts
 from tensorflow.python.distribute import tpu_util
 from tensorflow.python.eager import context
+from tensorflow.python.tpu.tpu_embedding_v3_checkpoint_adapter import (
+    TpuEmbeddingV3CheckpointAdapter,
+)
+from tensorflow.python.tpu.tpu_embedding_v3_utils import SPARSECORE_LAYOUTS_CHECKPOINT_KEY
+
+
+class TPUEmbeddingV2(tf.tpu.experimental.embedding.TPUEmbeddingV2):
+    """One of several in a checkpoint. TensorFlow's takes the file's first layouts for its own.
+
+    TensorFlow recognizes the class by its name.
+    """
+
+    def _checkpoint_adapter(self, path: str) -> Any:
+        reader, own = tf.train.load_checkpoint(path), self.embedding_layouts
+        stored = [
+            SparseCoreTableLayouts.FromString(reader.get_tensor(name))
+            for name in reader.get_variable_to_dtype_map()
+            if SPARSECORE_LAYOUTS_CHECKPOINT_KEY in name
+        ]
+        candidates = [one for one in stored if {x.table_name for x in one.tables} == own.keys()]
+        if not candidates:
+            return super()._checkpoint_adapter(path)
+        best = max(candidates, key=lambda one: sum(x == own[x.table_name] for x in one.tables))
+        return TpuEmbeddingV3CheckpointAdapter(best)
 
 
 def tpu_step() -> tuple[Any, tf.Graph | None]:

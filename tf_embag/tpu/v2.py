@@ -54,7 +54,7 @@ class V2Tables(EngineTables):
             max_ids_per_table=max_ids,
             max_unique_ids_per_table=unique,
         )
-        embedding = theirs.TPUEmbeddingV2(features, sparse_core_embedding_config=config)
+        embedding = tf_tpu.TPUEmbeddingV2(features, sparse_core_embedding_config=config)
         embedding.build()
         return embedding
 
