@@ -9,6 +9,7 @@ import keras
 
 from tf_embag.retraining.change_log import ChangeLog
 from tf_embag.retraining.log_files import checked_folder
+from tf_embag.training import workers
 
 __all__ = ["SaveChanges"]
 
@@ -62,6 +63,8 @@ class SaveChanges(keras.callbacks.Callback):
             self._save()
 
     def _save(self) -> None:
+        if not workers.writes_files(self.model):
+            return
         if self.log is not None and self.log.model is not self.model:
             self.log.close()
             self.log = None

@@ -4,6 +4,7 @@ The file that imports these tests gives two fixtures: `strategy`, and `on_engine
 whether the tables go to the embedding engine or are replicated.
 """
 
+import click_models
 import keras
 import numpy as np
 import pytest
@@ -218,6 +219,24 @@ def test_fit_evaluate_and_predict_agree_with_the_cpu(strategy, on_engine):
     predicted = model.predict(distributed, verbose=0)
     np.testing.assert_allclose(bag.get_tables()["t"], twin_bag.get_tables()["t"], **CLOSE)
     np.testing.assert_allclose(predicted, twin.predict(dataset, verbose=0), **CLOSE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["functional", "subclassed"])
+def test_our_model_takes_a_global_dataset_of_ragged_and_sparse_ids(strategy, on_engine, kind):
+    """The last batch has one example."""
+    names, size = click_models.NUMERIC, 3 * strategy.num_replicas_in_sync
+
+    def compiled(engine):
+        engine = tf_embag.TPUEngine(optimizers.Adagrad(0.1, 0.1), 3) if engine else None
+        make = getattr(click_models, kind)
+        return click_models.compiled(make(names, top=click_models.Weighing(), engine=engine))
+
+    with strategy.scope():
+        model = compiled(on_engine)
+    data = click_models.batches(size + 1, size, names), click_models.batches(size, size, names, 1)
+    ours, expected = (click_models.run(one, *data) for one in (model, compiled(engine=False)))
+    click_models.assert_same_run(ours, expected)
 
 
 class Subclassed(keras.Model):

@@ -98,7 +98,7 @@ def test_export_keeps_ragged_and_sparse_inputs(tmp_path, make):
 
 @pytest.mark.slow
 def test_export_of_dense_inputs_is_that_of_keras(tmp_path):
-    model, (features, _) = functional(["dense", "numbers"]), examples(5, ["dense", "numbers"])
+    model, (features, _) = functional(["pair", "numbers"]), examples(5, ["pair", "numbers"])
     model.export(tmp_path, verbose=False)
     loaded = tf.saved_model.load(tmp_path)
     np.testing.assert_allclose(loaded.serve(features), model(features), rtol=1e-6)

@@ -14,7 +14,6 @@ from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.trainers.data_adapters.array_slicing import train_validation_split
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from keras.src.utils.io_utils import ask_to_proceed_with_overwrite
-from tensorflow.python.data.util.structure import get_flat_tensor_shapes, get_flat_tensor_types
 
 __all__ = [
     "DataAdapter",
@@ -37,6 +36,7 @@ class HookedModel(keras.Model):
         return self._on_auto_jit(super()._resolve_auto_jit_compile())
 
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        """Keras's own averages the replicas' batches, which only dense numbers allow."""
         self._on_data(iterator.data_adapter if data_batch is None else data_batch)
 
 
@@ -45,24 +45,38 @@ def match_inputs(model: keras.Model, x: Any) -> list[Any]:
     return model._standardize_inputs(x)
 
 
+def has_strategy(model: keras.Model) -> bool:
+    return model._distribute_strategy is not None or tf.distribute.has_strategy()
+
+
 def is_unbuilt(model: keras.Model) -> bool:
-    """Whether a layer, the loss or a metric has yet to make its variables."""
-    parts = [*model._flatten_layers(), model._compile_loss, model._compile_metrics]
-    return not all(part.built for part in parts if part is not None)
+    """Whether a layer has yet to make its variables."""
+    return not all(layer.built for layer in model._flatten_layers())
+
+
+def loss_is_unbuilt(model: keras.Model) -> bool:
+    return model._compile_loss is not None and not model._compile_loss.built
+
+
+def metrics_are_unbuilt(model: keras.Model) -> bool:
+    return model._compile_metrics is not None and not model._compile_metrics.built
 
 
 def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
     return model._compute_loss(x, y, y_pred, sample_weight, training=False)
 
 
+def loss_is_a_mean(model: keras.Model) -> bool:
+    """Whether each compiled loss, which must be built, averages over the batch."""
+    losses = [] if model._compile_loss is None else model._compile_loss._flat_losses
+    return all(one.loss.reduction not in ("sum", "none", None) for one in losses)
+
+
+def restored_epoch(model: keras.Model) -> int:
+    """The epoch that `BackupAndRestore` has told `fit` to go on from."""
+    return model._initial_epoch or 0
+
+
 def save_as(twin: type, original: type) -> None:
     """Has files name `original` as the class of `twin`'s objects."""
     GLOBAL_CUSTOM_NAMES[twin] = keras.saving.get_registered_name(original)
-
-
-def element_attributes(spec: Any) -> dict[str, list[Any]]:
-    """How the ops of `tf.data` describe an element."""
-    return {
-        "output_types": get_flat_tensor_types(spec),
-        "output_shapes": [tf.TensorShape(shape) for shape in get_flat_tensor_shapes(spec)],
-    }

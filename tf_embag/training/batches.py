@@ -8,25 +8,49 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import keras
 import tensorflow as tf
 
-from tf_embag._internals import keras_trainer
+from tf_embag._internals import keras_trainer, tf_training
+from tf_embag.training import inputs
+
+HOST = "/device:CPU:0"
 
 
 class Batch(NamedTuple):
-    """An element of a dataset, still packed in the one tensor of a `tf.experimental.Optional`."""
+    """An element of a dataset, still packed in the one tensor of a `tf.experimental.Optional`.
+
+    Attributes:
+        portion: `(first, ways)` if the batch is cut into `ways` parts, of which this process's
+            replicas take those from `first` on. By default they share all of it.
+    """
 
     packed: tf.Tensor
     spec: Any
+    portion: tuple[int, int] | None = None
+
+    @classmethod
+    def of(cls, data: Any) -> Batch:
+        """Packs a structure of tensors or arrays."""
+
+        def convert(part: Any) -> Any:
+            return part if part is None or tf.is_tensor(part) else tf.convert_to_tensor(part)
+
+        with tf.device(HOST):
+            data = tf.nest.map_structure(convert, keras.tree.lists_to_tuples(data))
+            optional = tf.experimental.Optional.from_value(data)
+        (packed,) = tf.nest.flatten(optional, expand_composites=True)
+        return cls(packed, tf.nest.map_structure(inputs.of_any_size, optional.element_spec))
 
     def unpack(self) -> Any:
         optional = tf.nest.pack_sequence_as(
             tf.OptionalSpec(self.spec), [self.packed], expand_composites=True
         )
+        with tf.device(HOST):
+            data = optional.get_value()
         # Keras's adapters stand an empty Optional in for None.
         return tf.nest.map_structure(
-            lambda part: None if isinstance(part, tf.experimental.Optional) else part,
-            optional.get_value(),
+            lambda part: None if isinstance(part, tf.experimental.Optional) else part, data
         )
 
 
@@ -36,7 +60,7 @@ class Batches(Iterator[Batch]):
     def __init__(self, dataset: tf.data.Dataset) -> None:
         self.iterator, self.spec = iter(dataset), dataset.element_spec
         (self._handle,) = tf.nest.flatten(self.iterator, expand_composites=True)
-        self._attributes = keras_trainer.element_attributes(self.spec)
+        self._attributes = tf_training.element_attributes(self.spec)
 
     def __next__(self) -> Batch:
         with tf.device(self._handle.device):
@@ -47,23 +71,23 @@ class Batches(Iterator[Batch]):
 
 
 class BatchAdapter(keras_trainer.DataAdapter, tf.distribute.DistributedDataset):
-    """Any data that Keras takes, as `Batches`.
+    """Any data that Keras takes, as batches for the model's own steps.
 
     Keras's loop accepts an adapter as its data, and leaves a `DistributedDataset` as it is.
     """
 
     def __init__(self, adapter: Any) -> None:
-        self._adapter, self._dataset = adapter, adapter.get_tf_dataset()
+        self._adapter, self.dataset = adapter, adapter.get_tf_dataset()
 
     def __iter__(self) -> Any:
-        return Batches(self._dataset)
+        return Batches(self.dataset)
 
     def get_tf_dataset(self) -> BatchAdapter:
         return self
 
     @property
     def element_spec(self) -> Any:
-        return self._dataset.element_spec
+        return self.dataset.element_spec
 
     @property
     def num_batches(self) -> int | None:
@@ -76,10 +100,18 @@ class BatchAdapter(keras_trainer.DataAdapter, tf.distribute.DistributedDataset):
         self._adapter.on_epoch_end()
 
 
-def adapter_for(x: Any, y: Any = None, sample_weight: Any = None, **how: Any) -> Any:
-    """The `BatchAdapter` for the arguments of `fit`, `evaluate` or `predict`."""
-    if isinstance(x, BatchAdapter | tf.distribute.DistributedDataset):
-        return x
-    if isinstance(x, tf.data.Dataset):
-        how["shuffle"] = False  # Keras would warn about its own default
-    return BatchAdapter(keras_trainer.get_data_adapter(x, y, sample_weight, **how))
+class Spread(NamedTuple):
+    """An element of a dataset that the user has distributed: a part for each replica."""
+
+    parts: Any
+    spec: Any
+
+
+class SpreadAdapter(BatchAdapter):
+    def __iter__(self) -> Any:
+        return (Spread(parts, self.dataset.element_spec) for parts in self.dataset)
+
+    @property
+    def element_spec(self) -> Any:
+        """That of one replica's part."""
+        return tf.nest.map_structure(tf_training.replica_spec, self.dataset.element_spec)

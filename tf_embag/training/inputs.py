@@ -80,13 +80,14 @@ def _is_negative(values: tf.Tensor) -> tf.Tensor:
     return tf.zeros_like(values, tf.bool) if values.dtype.is_unsigned else values < 0
 
 
-def spec_of_any_batch(value: Any) -> tf.TypeSpec:
-    """The value's type, with any number of examples and, if it is sparse, any length of bags."""
-    shape = [None, *value.shape[1:]] if value.shape.rank else value.shape
-    if isinstance(value, tf.RaggedTensor):
-        return tf.RaggedTensorSpec(shape, value.dtype, value.ragged_rank, value.row_splits.dtype)
-    if isinstance(value, tf.SparseTensor):
-        return tf.SparseTensorSpec(
-            shape if value.dtype.is_floating else [*shape[:-1], None], value.dtype
-        )
-    return tf.TensorSpec(shape, value.dtype)
+def of_any_size(spec: tf.TypeSpec) -> tf.TypeSpec:
+    """The same type, with any number of examples and, for sparse ids, any length of bags."""
+    if not isinstance(spec, tf.TensorSpec | tf.RaggedTensorSpec | tf.SparseTensorSpec):
+        return spec
+    shape = [None, *spec.shape[1:]] if spec.shape.rank else spec.shape
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+    if isinstance(spec, tf.SparseTensorSpec):
+        is_ids = not spec.dtype.is_floating
+        return tf.SparseTensorSpec([*shape[:-1], None] if is_ids else shape, spec.dtype)
+    return tf.TensorSpec(shape, spec.dtype)

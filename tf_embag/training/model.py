@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -12,9 +14,10 @@ import tensorflow as tf
 from tf_embag._internals import keras_trainer
 from tf_embag.exporting.export import export
 from tf_embag.layers import compilation
-from tf_embag.training import files, inputs, memory
-from tf_embag.training.batches import adapter_for
-from tf_embag.training.steps import Predictions, Steps
+from tf_embag.training import files, inputs, memory, replicas, workers
+from tf_embag.training.batches import Batch, BatchAdapter, SpreadAdapter
+from tf_embag.training.servers import ServerSteps
+from tf_embag.training.steps import Steps
 
 _EXPORT_FORMATS = {"tf_saved_model": "saved_model", "litert": "litert", "onnx": "onnx"}
 
@@ -61,61 +64,84 @@ class Model(keras_trainer.HookedModel):
         if split and validation is None:
             data, validation = keras_trainer.train_validation_split(tuple(data), split)
         how = {name: given[name] for name in ("batch_size", "steps_per_epoch", "shuffle")}
-        adapter = adapter_for(*data, **how, class_weight=given.pop("class_weight"))
+        adapter = self._adapter_for(*data, **how, class_weight=given.pop("class_weight"))
         if validation is not None:
-            validation = adapter_for(
+            validation = self._adapter_for(
                 *keras.utils.unpack_x_y_sample_weight(validation),
                 batch_size=given["validation_batch_size"] or given["batch_size"],
                 steps_per_epoch=given["validation_steps"],
             )
-        with memory.kept_between_steps():
+        if team := workers.of(self.distribute_strategy):
+            given["callbacks"] = workers.callbacks_for(team, given["callbacks"])
+        with self._running():
             return super().fit(adapter, validation_data=validation, **given | {"shuffle": False})
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """Computes the loss and the metrics. It takes the arguments of `keras.Model.evaluate`."""
         given = _by_name(super().evaluate, args, kwargs)
         data = [given.pop(name) for name in ("x", "y", "sample_weight")]
-        adapter = adapter_for(*data, batch_size=given["batch_size"], steps_per_epoch=given["steps"])
-        with memory.kept_between_steps():
+        adapter = self._adapter_for(
+            *data, batch_size=given["batch_size"], steps_per_epoch=given["steps"]
+        )
+        with self._running():
             return super().evaluate(adapter, **given)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         """Computes the outputs. It takes the arguments of `keras.Model.predict`."""
         given = _by_name(super().predict, args, kwargs)
         x = given.pop("x")
-        adapter = adapter_for(x, batch_size=given["batch_size"], steps_per_epoch=given["steps"])
-        with memory.kept_between_steps():
+        adapter = self._adapter_for(
+            x, batch_size=given["batch_size"], steps_per_epoch=given["steps"]
+        )
+        self._on_data(adapter)
+        with self._running():
             return super().predict(adapter, **given)
 
     def make_train_function(self, force: bool = False) -> Any:
         if self.train_function is None or force:
             super().make_train_function(force)
-            self.train_function: Any = Steps(self, self.train_step, self.train_function)
+            self.train_function: Any = self._steps("train", self.train_function)
         return self.train_function
 
     def make_test_function(self, force: bool = False) -> Any:
         if self.test_function is None or force:
             super().make_test_function(force)
-            self.test_function: Any = Steps(self, self.test_step, self.test_function)
+            self.test_function: Any = self._steps("test", self.test_function)
         return self.test_function
 
     def make_predict_function(self, force: bool = False) -> Any:
         if self.predict_function is None or force:
             super().make_predict_function(force)
-            self.predict_function: Any = Predictions(self, self.predict_step, self.predict_function)
+            self.predict_function: Any = self._steps("predict", self.predict_function)
         return self.predict_function
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Any:
+        loss = super().compute_loss(x, y, y_pred, sample_weight, training)
+        return replicas.weighed_by_share(self, loss)
+
+    def get_metrics_result(self) -> dict[str, Any]:
+        if tf.executing_eagerly():  # Keras asks for them at the end of an epoch
+            self._wait()
+        return super().get_metrics_result()
 
     def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:
         """Does what `keras.Model.save` does, but replaces a file only once the new one is whole."""
         save = super().save
-        files.save_whole(filepath, overwrite, lambda to: save(to, overwrite, *args, **kwargs))
+        self._save(filepath, overwrite, lambda to: save(to, overwrite, *args, **kwargs))
 
     def save_weights(
         self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any
     ) -> None:
         """Does what `keras.Model.save_weights` does, as safely as `save`."""
         save = super().save_weights
-        files.save_whole(filepath, overwrite, lambda to: save(to, overwrite, *args, **kwargs))
+        self._save(filepath, overwrite, lambda to: save(to, overwrite, *args, **kwargs))
 
     def export(
         self,
@@ -130,6 +156,8 @@ class Model(keras_trainer.HookedModel):
         Keras cannot export ragged or sparse inputs, so such a model goes to `tf_embag.export`,
         which also gets the other keyword arguments.
         """
+        if not workers.writes_files(self):
+            return
         signature = input_signature or self._call_spec.specs
         described = signature or getattr(self, "inputs", None)
         if described and not any(map(compilation.is_uneven, keras.tree.flatten(described))):
@@ -145,7 +173,49 @@ class Model(keras_trainer.HookedModel):
         return keras_choice and compilation.auto_may_choose_xla(self)
 
     def _on_data(self, data: Any) -> None:
-        pass
+        if not self._is_distributed:
+            return  # the first step builds the model
+        spec = data.element_spec if isinstance(data, BatchAdapter) else Batch.of(data).spec
+        replicas.build(self, spec)
+
+    @property
+    def _is_distributed(self) -> bool:
+        return keras_trainer.has_strategy(self)
+
+    def _steps(self, kind: str, keras_function: Any) -> Steps:
+        if isinstance(self.distribute_strategy, tf.distribute.ParameterServerStrategy):
+            return ServerSteps(self, kind, keras_function)
+        runner = replicas.ReplicaSteps if self._is_distributed else Steps
+        return runner(self, kind, keras_function)
+
+    def _adapter_for(self, x: Any, y: Any = None, sample_weight: Any = None, **how: Any) -> Any:
+        if isinstance(x, BatchAdapter):
+            return x
+        if isinstance(x, tf.data.Dataset | tf.distribute.DistributedDataset):
+            how["shuffle"] = False  # Keras would warn about its own default
+        adapter = keras_trainer.get_data_adapter(x, y, sample_weight, **how)
+        if isinstance(x, tf.distribute.DistributedDataset):
+            return SpreadAdapter(adapter)
+        team = workers.of(self.distribute_strategy)
+        return workers.WorkerAdapter(adapter, team) if team else BatchAdapter(adapter)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        with memory.kept_between_steps():
+            try:
+                yield
+            finally:
+                self._wait()
+
+    def _wait(self) -> None:
+        for steps in (self.train_function, self.test_function):
+            if isinstance(steps, Steps):
+                steps.wait()
+
+    def _save(self, filepath: Any, overwrite: bool, save: Any) -> None:
+        self._wait()
+        if workers.writes_files(self):
+            files.save_whole(filepath, overwrite, save)
 
 
 class _CallSpec:
@@ -155,7 +225,9 @@ class _CallSpec:
 
     def note(self, args: tuple[Any, ...]) -> None:
         if self.specs is None and args and all(map(tf.is_tensor, tf.nest.flatten(args))):
-            self.specs = tf.nest.map_structure(inputs.spec_of_any_batch, list(args))
+            self.specs = tf.nest.map_structure(
+                lambda x: inputs.of_any_size(tf.type_spec_from_value(x)), list(args)
+            )
 
 
 @functools.cache

@@ -9,8 +9,9 @@ from tf_embag import Table
 from tf_embag.layers import EmbeddingBagCollection
 
 ROWS = 20
+CLOSE = {"rtol": 1e-4, "atol": 1e-6}
 INPUTS = {
-    "dense": {"shape": (2,), "dtype": "int64"},
+    "pair": {"shape": (2,), "dtype": "int64"},
     "numbers": {"shape": (3,)},
     "ragged": {"shape": (None,), "dtype": "int64", "ragged": True},
     "sparse": {"shape": (None,), "dtype": "int64", "sparse": True},
@@ -28,7 +29,7 @@ def examples(count, names=INPUTS, seed=0):
         return tf.RaggedTensor.from_row_lengths(random.integers(ROWS, size=lengths.sum()), lengths)
 
     features = {
-        "dense": tf.constant(random.integers(ROWS, size=(count, 2))),
+        "pair": tf.constant(random.integers(ROWS, size=(count, 2))),
         "numbers": tf.constant(random.random((count, 3), "float32")),
         "ragged": bags(),
         "sparse": bags().to_sparse(),
@@ -41,7 +42,17 @@ def batches(count, size, names=INPUTS, seed=0, **how):
     return tf.data.Dataset.from_tensor_slices(examples(count, names, seed)).batch(size, **how)
 
 
-def layers(names, **options):
+class Weighing(keras.Layer):
+    """A last layer without a matrix product, which a TPU would round to bfloat16."""
+
+    def build(self, shape):
+        self.kernel = self.add_weight(shape[1:], keras.initializers.RandomUniform(-1, 1, seed=9))
+
+    def call(self, x):
+        return keras.ops.sum(x * self.kernel, 1, keepdims=True)
+
+
+def layers(names, top=None, **options):
     def table(seed, name):
         start = keras.initializers.RandomUniform(seed=seed)
         if name == "word":  # a key's row depends on when it came, so all rows start alike
@@ -49,7 +60,7 @@ def layers(names, **options):
         return Table(name, ROWS, 4, embeddings_initializer=start)
 
     tables = {name: table(seed, name) for seed, name in enumerate(names) if name != "numbers"}
-    top = keras.layers.Dense(1, kernel_initializer=keras.initializers.GlorotUniform(seed=9))
+    top = top or keras.layers.Dense(1, kernel_initializer=keras.initializers.GlorotUniform(9))
     return EmbeddingBagCollection(tables, concatenate=True, **options), top
 
 
@@ -79,3 +90,16 @@ def subclassed(names=INPUTS, base=tf_embag.Model, **options):
 def compiled(model, **how):
     model.compile(tf_embag.optimizers.Adagrad(0.1, 0.1), "mse", metrics=["mae"], **how)
     return model
+
+
+def run(model, training, validation, **how):
+    """The logs of two epochs, the results of `evaluate`, and the predictions."""
+    history = model.fit(training, validation_data=validation, epochs=2, verbose=0, **how).history
+    results = model.evaluate(validation, verbose=0)
+    return history | {"results": results, "outputs": model.predict(training, verbose=0)}
+
+
+def assert_same_run(ours, expected):
+    assert ours.keys() == expected.keys()
+    for name, values in expected.items():
+        np.testing.assert_allclose(ours[name], values, **CLOSE, err_msg=name)

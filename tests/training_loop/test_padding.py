@@ -1,0 +1,119 @@
+"""With `jit_compile=True`, `tf_embag.Model` pads ragged and sparse inputs itself."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from click_models import NUMERIC, assert_same_run, batches, compiled, functional, run
+
+import tf_embag
+from tf_embag import Feature, Table
+from tf_embag.layers import EmbeddingBag, EmbeddingBagCollection
+from tf_embag.training.padding import Capacities
+from tf_embag.training.steps import Steps
+
+slow = pytest.mark.slow
+START = keras.initializers.RandomUniform(seed=0)
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(monkeypatch):
+    """If the padded step could not be traced, Keras's own would silently run in its place."""
+    by_keras = Steps._run_by_keras
+
+    def checked(steps, data):
+        assert not steps.uses_xla
+        return by_keras(steps, data)
+
+    monkeypatch.setattr(Steps, "_run_by_keras", checked)
+
+
+def growing(count, form=lambda ids: ids):
+    """Batches of 4 bags, each with more ids than the one before."""
+
+    def batch(i):
+        lengths = tf.stack([i, 0, 20 * i, 1])
+        ids = tf.RaggedTensor.from_row_lengths(tf.range(21 * i + 1) % 9, lengths)
+        return form(ids), tf.ones([4, 1])
+
+    return tf.data.Dataset.range(count).map(batch)
+
+
+@slow
+def test_a_compiled_model_matches_one_that_is_not():
+    data = batches(11, 4, NUMERIC), batches(6, 3, NUMERIC, seed=1)
+    runs = [run(compiled(functional(NUMERIC), jit_compile=xla), *data) for xla in (True, False)]
+    assert_same_run(*runs)
+
+
+def train_on_forty_batches():
+    def trained(xla):
+        inputs = [keras.Input((None,), dtype="int64", **{x: True}) for x in ("ragged", "sparse")]
+        bag = EmbeddingBag(9, 1, embeddings_initializer=START)
+        model = tf_embag.Model(inputs, bag(inputs[0]) + bag(inputs[1]))
+        data = growing(40, lambda ids: (ids, ids.to_sparse()))
+        compiled(model, jit_compile=xla).fit(data, verbose=0)
+        return model.get_weights()[0]
+
+    np.testing.assert_allclose(trained(True), trained(False), rtol=1e-3)
+
+
+@slow
+def test_forty_batches_of_different_sizes_compile_at_most_five_times(tmp_path):
+    here = Path(__file__).parent
+    settings = {
+        "XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text",
+        "PYTHONPATH": os.pathsep.join(map(str, [here, here.parent, here.parent.parent])),
+    }
+    script = "import test_padding; test_padding.train_on_forty_batches()"
+    subprocess.run([sys.executable, "-c", script], env=os.environ | settings, check=True)
+    assert 1 <= len(list(tmp_path.glob("*before_optimizations.txt"))) <= 5
+
+
+@slow
+def test_no_op_of_the_model_sees_the_filler():
+    class Shifting(tf_embag.Model):
+        def __init__(self):
+            super().__init__()
+            table = Table("t", 9, 1, embeddings_initializer=START)
+            features = {"moved": table, "some": Feature(table, max_length=30)}
+            self.bags = EmbeddingBagCollection(features, concatenate=True)
+
+        def call(self, ids):
+            rows = self.bags({"moved": ids.with_values((ids.values + 1) % 9), "some": ids})
+            counts = ids.row_lengths()[:, None] + tf.size(ids.values, tf.int64)
+            return tf.concat([rows, tf.cast(counts, tf.float32)], 1)
+
+    models = [compiled(Shifting(), jit_compile=xla) for xla in (True, False)]
+    np.testing.assert_allclose(*(one.predict(growing(3), verbose=0) for one in models), atol=1e-6)
+
+
+@slow
+def test_joined_batches_and_weights_are_padded_too():
+    def trained(xla):
+        ids = keras.Input((2, None), dtype="int64", ragged=True)
+        weights = keras.Input((2, None), ragged=True)
+        table = Table("t", 9, 1, embeddings_initializer=START)
+        bags = EmbeddingBagCollection({"a": table, "b": table}, concatenate=True)
+        model = compiled(tf_embag.Model([ids, weights], bags(ids, weights)), jit_compile=xla)
+        for flat, _ in growing(3):
+            joined = tf.RaggedTensor.from_uniform_row_length(flat, 2)
+            model.train_on_batch([joined, tf.cast(joined, tf.float32) + 1], np.ones((2, 2)))
+        return model.get_weights()[0]
+
+    np.testing.assert_allclose(trained(True), trained(False), rtol=1e-4)
+
+
+def test_many_features_grow_together_and_one_huge_batch_does_not_slow_the_rest():
+    capacities, random = Capacities(), np.random.default_rng(0)
+    usual = random.integers(1, 50_000, 100)
+    sizes = [random.poisson(usual) for _ in range(200)]
+    sizes[100] = usual * 50
+    chosen = [capacities.fitting(one) for one in sizes]
+    assert all((one <= room).all() for one, room in zip(sizes, chosen, strict=True))
+    assert len(set(chosen)) == 2 and sum(chosen[-1]) < 1.3 * usual.sum()

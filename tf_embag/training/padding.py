@@ -1,0 +1,117 @@
+"""Gives a compiled step its ragged and sparse tensors in a few fixed sizes.
+
+XLA compiles for each shape. So the host lengthens whatever varies, and the step tells XLA the true
+sizes, after which no op sees the filler. `TPUStrategy` does the same for a short dense batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_embag._internals import tf_training
+
+# Large batches vary by a few percent. Data that outgrows that guess gets more room each time.
+_HEADROOM = (1.25, 2, 4)
+_SPARE = 64  # small counts vary more
+
+
+class Capacities:
+    """The sets of sizes that a step has been compiled for."""
+
+    def __init__(self) -> None:
+        self._known: list[tuple[int, ...]] = []  # each holds the ones before it
+
+    def fitting(self, sizes: np.ndarray) -> tuple[int, ...]:
+        """The smallest set with room for `sizes`. A new one has room to spare for every tensor."""
+        for known in self._known:
+            if (sizes <= known).all():
+                return known
+        headroom = _HEADROOM[min(len(self._known), len(_HEADROOM) - 1)]
+        last = np.array(self._known[-1] if self._known else 0)
+        wanted = sizes * np.where(sizes > last, headroom, _HEADROOM[0]) + _SPARE
+        self._known.append(tuple(np.maximum(wanted, last).astype(int).tolist()))
+        return self._known[-1]
+
+
+def sizes(data: Any) -> list[tf.Tensor]:
+    """The sizes that vary between batches with the same number of examples."""
+    found = []
+    for x in tf.nest.flatten(data):
+        if isinstance(x, tf.RaggedTensor):
+            found += [tf.shape(piece)[0] for piece, varies in _ragged_pieces(x) if varies]
+        elif isinstance(x, tf.SparseTensor):
+            found += [tf.size(x.values), tf.shape(x)[-1] if x.shape[-1] is None else tf.constant(0)]
+    return found
+
+
+def pad(data: Any, capacities: Sequence[int]) -> tuple[Any, Callable[[Any], Any]]:
+    """Dense tensors that stand for the batch, and the function that restores it within XLA.
+
+    `capacities` has a number for each of the batch's `sizes`.
+    """
+    room = iter(capacities)
+    padded, restorers = zip(*(_pad(x, room) for x in tf.nest.flatten(data)), strict=True)
+
+    def restore(given: Any) -> Any:
+        return tf.nest.pack_sequence_as(data, [f(x) for f, x in zip(restorers, given, strict=True)])
+
+    return padded, restore
+
+
+def _pad(x: Any, room: Iterator[int]) -> tuple[Any, Callable[[Any], Any]]:
+    if isinstance(x, tf.RaggedTensor):
+        pieces = [_filled(one, next(room)) if varies else one for one, varies in _ragged_pieces(x)]
+        return tuple(pieces), lambda given: _ragged(given, x.shape)
+    if isinstance(x, tf.SparseTensor):
+        capacity, width = next(room), next(room)
+        # XLA would compile for each value of `dense_shape`, so a tensor's shape carries it.
+        bags = tf.ensure_shape(tf.zeros(x.dense_shape[:-1], tf.int32), x.shape[:-1])
+        indices = tf.ensure_shape(x.indices, [None, x.shape.rank])
+        pieces = [_filled(indices, capacity), _filled(x.values, capacity), bags]
+        return tuple(pieces), lambda given: _sparse(given, x.shape[-1] or width)
+    return x, lambda given: given
+
+
+def _ragged_pieces(x: tf.RaggedTensor) -> list[tuple[tf.Tensor, bool]]:
+    """The row splits and then the values, each with whether its length varies."""
+    pieces = [*x.nested_row_splits, x.flat_values]
+    return [(one, not x.shape[1 : i + 1].is_fully_defined()) for i, one in enumerate(pieces)]
+
+
+def _filled(piece: tf.Tensor, capacity: int) -> tuple[tf.Tensor, tf.Tensor]:
+    size = tf.shape(piece)[0]
+    filler = tf.zeros(tf.concat([[capacity - size], tf.shape(piece)[1:]], 0), piece.dtype)
+    return tf.ensure_shape(tf.concat([piece, filler], 0), [capacity, *piece.shape[1:]]), size
+
+
+def _cut(piece: Any) -> tf.Tensor:
+    if not isinstance(piece, tuple):
+        return piece
+    filled, size = piece
+    cut = tf_training.set_dynamic_dimension_size(filled, 0, size)
+    cut.set_shape([None, *filled.shape[1:]])
+    return cut
+
+
+def _ragged(pieces: Sequence[Any], shape: tf.TensorShape) -> tf.RaggedTensor:
+    *nested, values = map(_cut, pieces)
+    for splits, length in reversed(list(zip(nested, shape[1:], strict=False))):
+        if length is None:
+            values = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
+        else:
+            rows = (splits.shape[0] or tf.size(splits, splits.dtype)) - 1
+            values = tf.RaggedTensor.from_uniform_row_length(
+                values, tf.constant(length, splits.dtype), rows, validate=False
+            )
+    return values
+
+
+def _sparse(pieces: Sequence[Any], width: int) -> tf.SparseTensor:
+    indices, values, bags = map(_cut, pieces)
+    sparse = tf.SparseTensor(indices, values, tf.concat([tf.shape(bags, tf.int64), [width]], 0))
+    sparse.set_shape([*bags.shape, width])
+    return sparse
