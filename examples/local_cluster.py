@@ -1,6 +1,7 @@
 """A parameter-server cluster of local processes, for the example, the benchmark and the tests.
 
 On a real cluster, each worker and server runs what `serve` does, and a scheduler starts them.
+The tasks listen on every interface, so start them within `private_network`.
 """
 
 import contextlib

@@ -118,7 +118,7 @@ def test_training_outlives_a_worker_and_resumes_after_a_server_dies(cluster, tmp
 
 
 def test_the_example_learns_and_stops_its_cluster(tmp_path):
-    with Program(tmp_path / "log", ROOT / "examples/distributed.py") as example:
+    with Program(tmp_path / "log", ROOT / "examples/distributed.py", "--open-ports") as example:
         lines = example.finish().splitlines()
     losses = [float(line.split()[-1]) for line in lines if line.startswith("epoch")]
     assert losses[-1] < losses[0] / 2

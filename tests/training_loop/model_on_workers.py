@@ -1,0 +1,82 @@
+"""Tests that each of two workers runs. test_model_clusters.py starts them."""
+
+import json
+import os
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from click_models import assert_same_run, batches, compiled, functional, run, subclassed
+
+import tf_embag
+from tf_embag.layers import EmbeddingBag
+
+STRATEGY = tf.distribute.MultiWorkerMirroredStrategy()  # must come before TensorFlow's first op
+INDEX = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
+SHARED = Path(os.environ["SHARED"])
+
+
+def counter():
+    """A model that lowers the row of an id by one for each time that it sees the id."""
+    with STRATEGY.scope():
+        ids = keras.Input((), dtype="int64")
+        model = tf_embag.Model(ids, EmbeddingBag(11, 1, embeddings_initializer="zeros")(ids))
+        loss = keras.src.losses.LossFunctionWrapper(lambda _, rows: rows, reduction="sum")
+        model.compile(tf_embag.optimizers.SGD(1.0), loss)
+    return model
+
+
+def each_id():
+    return tf.data.Dataset.range(11).map(lambda i: (i, 0.0))
+
+
+@pytest.mark.parametrize("make", [functional, subclassed])
+def test_workers_match_one_device_with_odd_batches_and_one_that_leaves_a_worker_empty(make):
+    with STRATEGY.scope():
+        model = compiled(make())
+    data = batches(11, 5), batches(7, 6, seed=1)
+    assert_same_run(run(model, *data), run(compiled(make()), *data))
+
+
+def test_each_example_is_used_once_however_the_workers_read():
+    model, seen = counter(), 0
+    own = tf.data.Options()
+    own.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    for data in [
+        each_id().shard(1, 0).shuffle(11, seed=INDEX).batch(4),
+        each_id().shard(2, INDEX).batch(5),  # the chief has a batch more
+        each_id().take(0 if INDEX == 0 else 11).batch(4).with_options(own),
+    ]:
+        model.fit(data, epochs=2, verbose=0)
+        seen += 2
+        np.testing.assert_array_equal(model.get_weights()[0], np.full((11, 1), -seen))
+    model.fit(np.arange(11), np.zeros(11), batch_size=4, verbose=0)
+    np.testing.assert_array_equal(model.get_weights()[0], np.full((11, 1), -seen - 1))
+
+
+def test_only_the_chief_writes_files(tmp_path):
+    model = counter()
+    callbacks = [
+        keras.callbacks.ModelCheckpoint(tmp_path / "models/{epoch}.keras"),
+        keras.callbacks.CSVLogger(tmp_path / "log.csv"),
+        keras.callbacks.BackupAndRestore(tmp_path / "backup", delete_checkpoint=False),
+        tf_embag.callbacks.SaveChanges(tmp_path / "changes"),
+    ]
+    model.fit(each_id().batch(4), callbacks=callbacks, verbose=0)
+    model.save_weights(tmp_path / "last.weights.h5")
+    written = {path.name for path in tmp_path.iterdir()}
+    expected = {"models", "log.csv", "backup", "changes", "last.weights.h5"}
+    assert written == (set() if INDEX else expected)
+    with pytest.raises(ValueError, match=r"\[1, 0\].*every worker can read"):
+        model.fit(each_id().batch(4), epochs=2, callbacks=callbacks[2:3], verbose=0)
+
+
+def test_every_worker_resumes_from_the_chiefs_backup():
+    backup = keras.callbacks.BackupAndRestore(SHARED / "backup", delete_checkpoint=False)
+    counter().fit(each_id().batch(4), callbacks=[backup], verbose=0)
+    model = counter()
+    model.evaluate(each_id().batch(4), verbose=0)  # by now the chief has written the backup
+    assert model.fit(each_id().batch(4), epochs=3, callbacks=[backup], verbose=0).epoch == [1, 2]
+    np.testing.assert_array_equal(model.get_weights()[0], np.full((11, 1), -3))
