@@ -248,6 +248,7 @@ def test_a_model_that_hides_training_from_its_table_gets_a_warning():
 
 def test_auto_leaves_xla_off_for_a_map(monkeypatch):
     monkeypatch.setattr(compilation.keras_layers, "resolving_auto_jit", lambda: True)
+    monkeypatch.setattr(compilation, "auto_may_choose_xla", lambda model: True)
     assert not keyed_layer().supports_jit
     assert keyed_layer(keys="hash").supports_jit
 
