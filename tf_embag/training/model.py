@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import keras
 import tensorflow as tf
@@ -47,7 +47,7 @@ class Model(keras_trainer.HookedModel):
         is_functional = keras_trainer.functional_init_arguments(args, kwargs)
         if is_functional and not isinstance(self, keras_trainer.Functional):
             # Keras would change this class's own bases, after which it could not be subclassed.
-            object.__setattr__(self, "__class__", _functional_twin(type(self)))
+            object.__setattr__(self, "__class__", _functional_twin(cast(Any, type(self))))
         super().__init__(*args, **kwargs)
         self._call_spec = _CallSpec()
 
