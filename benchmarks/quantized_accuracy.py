@@ -43,7 +43,7 @@ def main() -> None:
             export_bytes = sum(path.stat().st_size for path in files)
         answers[mode] = classes[np.argmax(model(tf.constant(test_texts)), 1)]
         print(
-            f"| {mode} | {bag.embeddings.numpy().nbytes / 1e6:.1f} | {export_bytes / 1e6:.1f} "
+            f"| {mode} | {bag.get_tables()[bag.name].nbytes / 1e6:.1f} | {export_bytes / 1e6:.1f} "
             f"| {100 * np.mean(answers[mode] == test_labels):.2f} "
             f"| {np.sum(answers[mode] != answers['float32'])} of {len(test_texts):,} |"
         )

@@ -348,3 +348,8 @@ def native_ops(function, *arguments):
     graph = tf.function(function, autograph=False).get_concrete_function(*arguments).graph
     ours = (op for op in op_types(graph.as_graph_def()) if op.startswith("Embag"))
     return [op for op in ours if op != "EmbagOutput"]
+
+
+def packed_rows(layer):
+    (rows,) = layer.get_tables().values()
+    return rows

@@ -5,6 +5,7 @@ from tf_embag import _environment  # noqa: F401  (first: it checks TensorFlow an
 # isort: split
 from tf_embag import (
     callbacks,
+    compat,  # noqa: F401
     initializers,
     layers,
     optimizers,
@@ -13,7 +14,6 @@ from tf_embag import (
 )
 from tf_embag.backends.choice import backend, runtime
 from tf_embag.checkpoints import checkpoint
-from tf_embag.compat import pickles  # noqa: F401
 from tf_embag.data.dataset import dataset
 from tf_embag.exporting.export import export
 from tf_embag.ids.limits import NO_ID

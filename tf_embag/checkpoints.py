@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -15,12 +18,17 @@ from tf_embag._internals import (
     tf_variables,
 )
 from tf_embag.distribute import shards
-from tf_embag.layers import EmbeddingBagCollection, Tokenizer
+from tf_embag.layers import EmbeddingBagCollection, Tokenizer, inventory
 from tf_embag.layers.base import BagLayer
 from tf_embag.optimizers.split import named_optimizers
-from tf_embag.retraining.naming import stores_of
-from tf_embag.tables.keyed_store import keyed_checkpoints
-from tf_embag.tables.optimizer_state import built_optimizer, by_position, saved_state
+from tf_embag.tables.optimizer_state import built_optimizer, saved_state
+from tf_embag.tables.state import check_same_keys, form_of
+from tf_embag.tables.store import Store
+
+EARLIER_LAYOUTS: list[Callable[[Any], dict[str, list[list[Any]]]]] = []
+"""Each gives, for an optimizer, lists of variables that are restored if a file has them."""
+
+_KEYS = "table_keys"
 
 
 def checkpoint(model: keras.Layer, optimizer: Any = None) -> tf.train.Checkpoint:
@@ -45,7 +53,7 @@ def checkpoint(model: keras.Layer, optimizer: Any = None) -> tf.train.Checkpoint
     if not model.built:
         raise ValueError(f"'{model.name}' has no variables yet: call it on a batch, or build it.")
     layout = _Layout(model, built_optimizer(model, optimizer))
-    return tf_checkpoints.LiveCheckpoint(layout.current, layout.note_changes)
+    return tf_checkpoints.LiveCheckpoint(layout.current, layout.reading)
 
 
 class _Layout:
@@ -58,28 +66,56 @@ class _Layout:
     def current(self) -> tuple[dict[str, Any], dict[str, Any]]:
         if list(map(id, self._model.variables)) != list(map(id, self._variables)):
             self._arrange()
-        return self._saved, self._released
+        return self._saved, self._earlier
 
-    def note_changes(self) -> None:
-        for store in stores_of(self._model).values():
-            store.changes.note_all()
+    @contextlib.contextmanager
+    def reading(self, path: Any) -> Iterator[None]:
+        if path is not None:
+            self._check_keys(os.fspath(path))
+        try:
+            yield
+        finally:  # a read that fails may have written some variables
+            for store in self._stores().values():
+                store.changes.note_assignment()
+
+    def _stores(self) -> dict[str, Store]:
+        layers = enumerate(inventory.bag_layers(self._model))
+        return {f"{i}.{x.weight_name}": x for i, one in layers for x in one.plan().stores.values()}
+
+    def _check_keys(self, path: str) -> None:
+        """Before anything is written, refuses tables whose rows stand for other things."""
+        try:
+            view = tf.train.CheckpointView(path)
+        except (ValueError, tf.errors.OpError):  # the restore itself says what is wrong
+            return
+        labels = view.children(0).get(_KEYS)
+        saved = dict(map(json.loads, () if labels is None else view.children(labels)))
+        for name, store in self._stores().items():
+            if name in saved:
+                check_same_keys(store.table, saved[name])
 
     def _arrange(self) -> None:
         self._variables = self._model.variables
         self._sharded: dict[int, Any] = {}
         layers = keras_layers.all_layers(self._model)
         plans = {one: one.plan() for one in layers if isinstance(one, BagLayer) and one.built}
-        keyed = [keyed_checkpoints(one.stores.values(), self._optimizer) for one in plans.values()]
-        self._keyed = [table for own in keyed for table in own.values()]
-        saved, released = self._model_state(layers, plans), {}
-        if self._keyed:
-            saved["keyed"] = [own for own in keyed if own]
+        parts = [plan.stores.checkpoint_parts(self._optimizer) for plan in plans.values()]
+        self._held = {id(variable) for own in parts for variable in own.held}
+        saved = self._model_state(layers, plans)
+        for name, trackables in (item for own in parts for item in own.trackables.items()):
+            saved.setdefault(name, []).extend(trackables)
+        saved[_KEYS] = {
+            json.dumps([name, form_of(store.table)["keys"]]): tf_checkpoints.label()
+            for name, store in self._stores().items()
+        }
         if self._optimizer is not None:
             saved["optimizer_state"] = self._optimizer_state(self._optimizer)
-            # Release 0.1.0 wrote all of an optimizer's variables as one list.
-            released["optimizer"] = self._join_all(by_position(self._optimizer))
         self._saved = {name: tf_checkpoints.trackable(part) for name, part in saved.items()}
-        self._released = {name: tf_checkpoints.trackable(part) for name, part in released.items()}
+        self._earlier = {
+            name: tf_checkpoints.trackable(self._join_all(groups))
+            for layout in EARLIER_LAYOUTS
+            for name, groups in layout(self._optimizer).items()
+        }
 
     def _model_state(self, layers: list[Any], plans: Mapping[Any, Any]) -> dict[str, Any]:
         collections = [one for one in layers if isinstance(one, EmbeddingBagCollection)]
@@ -92,15 +128,13 @@ class _Layout:
             position_weights.append({name: [one] for name, one in weights})
         named = {id(x) for own in tables + position_weights for part in own.values() for x in part}
         # The rest go by position, since Keras numbers names and paths anew in each process.
-        rest = [variable for variable in self._variables if id(variable) not in named]
+        rest = [one for one in self._variables if id(one) not in named | self._held]
         state: dict[str, Any] = {"model": self._join_all(shards.group_by_table(rest))}
         for key, parts in (("tables", tables), ("position_weights", position_weights)):
             if any(parts):
                 state[key] = list(map(self._join_each, parts))
         if tokenizers := [one for one in layers if isinstance(one, Tokenizer)]:
             state["tokenizers"] = tokenizers
-        if engines := [x for plan in plans.values() for x in plan.stores.state_outside_weights()]:
-            state["engines"] = engines
         return state
 
     def _optimizer_state(self, optimizer: Any) -> dict[str, Any]:
@@ -112,16 +146,10 @@ class _Layout:
         }
 
     def _join_all(self, groups: Sequence[Sequence[Any]]) -> list[Any]:
-        return [self._join(parts) for parts in groups if not self._is_keyed(parts[0])]
+        return [self._join(parts) for parts in groups if id(parts[0]) not in self._held]
 
     def _join_each(self, named: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
-        return {
-            name: self._join(parts) for name, parts in named.items() if not self._is_keyed(parts[0])
-        }
-
-    def _is_keyed(self, variable: Any) -> bool:
-        """A table with keys saves its own rows and slots, in one snapshot with its keys."""
-        return any(table.holds(variable) for table in self._keyed)
+        return {name: self._join(x) for name, x in named.items() if id(x[0]) not in self._held}
 
     def _join(self, parts: Sequence[Any]) -> Any:
         """The TensorFlow variable of a weight or slot. Shards are one, to restore in any number."""

@@ -163,10 +163,11 @@ MIXED = {
 
 @pytest.mark.slow_on_portable
 @pytest.mark.parametrize("dense", [False, True])
-def test_a_joined_batch_of_keys_and_ids_equals_the_dict(backend, dense):
+def test_a_joined_batch_of_keys_and_ids_equals_the_dict(backend, dense, tmp_path):
     by_dict, by_joined = mixed_collection(concatenate=True), mixed_collection(concatenate=True)
     by_dict.build(None), by_joined.build(None)
-    by_joined.set_weights(by_dict.get_weights())
+    path = tf_embag.checkpoint(by_dict).write(tmp_path / "step")  # and what new rows are drawn from
+    tf_embag.checkpoint(by_joined).read(path).assert_consumed()
     joined = by_joined.join(MIXED)
     joined = joined.to_tensor(NO_ID) if dense else joined
     np.testing.assert_allclose(train(by_joined, SGD(0.1), joined), train(by_dict, SGD(0.1), MIXED))
@@ -255,7 +256,7 @@ def test_without_the_op_library_a_model_loads_and_reads_but_cannot_train(tmp_pat
         (lambda: tf_embag.encode_keys([2**64]), ValueError, "as a string"),
         (lambda: keyed_layer().key_map.remove_idle(-1), ValueError, "steps"),
         (lambda: tf.function(keyed_layer().key_map.remove)([1]), ValueError, "between steps"),
-        (lambda: EmbeddingBag.from_pretrained([[1.0]], keys=Keys()), ValueError, "warm_start"),
+        (lambda: EmbeddingBag.from_pretrained([[1.0]], keys=Keys()), ValueError, "assign"),
         (lambda: tf.function(keyed_layer(), jit_compile=True)(NUMBERS), ValueError, 'keys="hash"'),
         (
             lambda: tf.function(keyed_layer(keys="hash"), jit_compile=True)(WORDS),

@@ -114,7 +114,7 @@ def test_weights_without_optimizer_state_leave_none_to_other_keys(tmp_path):
 @pytest.mark.parametrize("kind", ["weights", "checkpoint"])
 @pytest.mark.parametrize(
     ("rows", "keys", "words"),
-    [(10, Keys(), "oov_buckets=0.*saved with 2"), (9, Keys(oov_buckets=2), "9")],
+    [(10, Keys(), "oov_buckets=0.*saved with.*2"), (9, Keys(oov_buckets=2), "9")],
 )
 @pytest.mark.filterwarnings("ignore:Skipping nested container")  # Keras retries a failed layer
 def test_a_file_of_another_table_is_refused_and_changes_nothing(kind, rows, keys, words, tmp_path):
@@ -152,7 +152,8 @@ def test_a_pickle_a_clone_of_weights_and_a_stock_checkpoint_hold_the_keys(tmp_pa
     cloned.set_weights(model.get_weights())
     path = tf.train.Checkpoint(model.layers[-1]).write(str(tmp_path / "step"))
     tf.train.Checkpoint(restored.layers[-1]).read(path).assert_consumed()
-    for other in (cloned, restored, pickle.loads(pickle.dumps(model))):
+    np.testing.assert_equal(cloned.layers[-1].key_map.items(), model.layers[-1].key_map.items())
+    for other in (restored, pickle.loads(pickle.dumps(model))):
         assert_same_state(other.layers[-1], model.layers[-1], KEYS)
 
 

@@ -191,7 +191,7 @@ def test_the_gradient_of_a_key_removed_within_its_step_reaches_no_other_key():
 )
 def test_new_rows_follow_the_initializer_and_differ(initializer, mean, deviation):
     layer = keyed_layer(3000, embeddings_initializer=initializer, dtype="float32")
-    layer.set_tables({layer.name: np.full((3000, WIDTH), 99.0)})
+    layer.embeddings.assign(np.full((3000, WIDTH), 99.0))
     rows = np.array(layer(tf.range(3000), training=True))
     assert len(np.unique(rows, axis=0)) == 3000
     assert abs(rows.mean() - mean) < 0.05 * deviation
@@ -231,7 +231,8 @@ def test_another_optimizer_is_refused_by_name_even_after_one_of_ours():
     train(keyed_layer(keys="hash"), keras.optimizers.SGD(), [1])
 
 
-def test_a_model_that_hides_training_from_its_table_gets_a_warning():
+@pytest.mark.parametrize("eagerly", [False, True])
+def test_a_model_that_hides_training_from_its_table_is_refused(eagerly):
     class Model(keras.Model):
         def __init__(self):
             super().__init__()
@@ -241,8 +242,9 @@ def test_a_model_that_hides_training_from_its_table_gets_a_warning():
             return self.bag(keys)
 
     model = Model()
-    model.compile(SGD(), "mse", run_eagerly=True)
-    with pytest.warns(UserWarning, match="'films'.*admits no keys.*`training` argument"):
+    train(model.bag, SGD(), [1])  # which must not excuse the later steps
+    model.compile(SGD(), "mse", run_eagerly=eagerly)
+    with pytest.raises(ValueError, match=r"'films'.*admit no keys.*`training` argument"):
         model.train_on_batch(np.array([[1]]), np.ones((1, WIDTH)))
 
 
@@ -254,9 +256,12 @@ def test_auto_leaves_xla_off_for_a_map(monkeypatch):
 
 
 def test_the_map_takes_under_40_bytes_a_row():
-    layer = keyed_layer(50_000)
+    layer = keyed_layer(100_000)
     layer.build(None)
-    assert sum(weight.numpy().nbytes for weight in layer.non_trainable_weights) < 40 * 50_000
+    assert (
+        sum(part.numpy().nbytes for part in layer.plan().stores[layer.name].keys.variables())
+        < 40 * 100_000
+    )
 
 
 @pytest.mark.slow_on_portable

@@ -156,3 +156,21 @@ def test_a_loaded_table_still_learns(backend, tmp_path):
     model = reloaded(keras.Sequential([keras.Input([1], dtype="int32"), bag_layer(E)]), tmp_path)
     gradient = table_gradient(lambda: model(np.array([[4]])), model.trainable_weights[0])
     assert_equal(gradient[:, 0], [0, 0, 0, 0, 1, 0])
+
+
+@pytest.mark.filterwarnings("ignore:Skipping nested container")  # Keras retries a failed layer
+@pytest.mark.parametrize("way", ["weights", "checkpoint"])
+@pytest.mark.parametrize(
+    ("saved", "own"), [(None, "hash"), ("hash", None), (tf_embag.Keys(), "hash")], ids=str
+)
+def test_a_table_whose_rows_stand_for_other_ids_is_refused(way, saved, own, tmp_path):
+    source, target = (
+        keras.Sequential([keras.Input([1], dtype="int64"), EmbeddingBag(6, 2, keys=x, name="t")])
+        for x in (saved, own)
+    )
+    before = target.get_weights()
+    source.save_weights(file := tmp_path / "model.weights.h5")
+    path = tf_embag.checkpoint(source).write(tmp_path / "step")
+    with pytest.raises(ValueError, match=r"'t'.*was saved with keys=.*other ids"):
+        target.load_weights(file) if way == "weights" else tf_embag.checkpoint(target).read(path)
+    np.testing.assert_equal(target.get_weights(), before)

@@ -61,7 +61,7 @@ def check_every_kernel():
         for mode in ("int8", "int4"):
             layer = batches.bag_layer(table)
             layer.quantize(mode)
-            values = reference.dequantize(layer.embeddings.numpy(), mode, width)
+            values = reference.dequantize(layer.get_tables()[layer.name], mode, width)
             batches.assert_close(layer(**batch.arguments()), batch.pool(values))
     for rule in training.RULES:
         for dtype in batches.FLOAT_TYPES:

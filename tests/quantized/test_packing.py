@@ -53,7 +53,7 @@ def test_packing_gives_pytorchs_bytes(peer, mode, width):
     layer = bag_layer(table)
     layer.quantize(mode)
     assert_same_bits(pack(table, mode), peer("prepack", table))
-    assert_same_bits(layer.embeddings.numpy(), peer("prepack", table))
+    assert_same_bits(layer.get_tables()[layer.name], peer("prepack", table))
 
 
 def test_pytorchs_bytes_unpack_to_pytorchs_values(peer, mode):

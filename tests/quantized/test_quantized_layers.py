@@ -22,6 +22,7 @@ from batches import (
     dense,
     keras_input,
     output_and_gradients,
+    packed_rows,
     ragged,
     random_batch,
     random_table,
@@ -32,7 +33,7 @@ from batches import (
 
 from tf_embag import NO_ID, Table, optimizers
 from tf_embag.layers import EmbeddingBag, EmbeddingBagCollection
-from tf_embag.quantization import pack
+from tf_embag.quantization import pack, unpack
 
 MODES = ["int8", "int4"]
 each_mode = pytest.mark.parametrize("mode", MODES)
@@ -42,7 +43,7 @@ def quantized(table, mode, **options):
     """A quantized layer, and the values that its bytes stand for."""
     layer = bag_layer(table, **options)
     layer.quantize(mode)
-    return layer, reference.dequantize(layer.embeddings.numpy(), mode, table.shape[1])
+    return layer, reference.dequantize(packed_rows(layer), mode, table.shape[1])
 
 
 @pytest.mark.slow_on_portable
@@ -142,12 +143,12 @@ def test_a_quantized_table_is_frozen_while_the_rest_trains(backend, mode):
     model = keras.Sequential([keras.Input([2], dtype="int32"), layer, keras.layers.Dense(1)])
     layer.quantize(mode)
     model.trainable = True
-    packed = layer.embeddings.numpy()
+    packed = packed_rows(layer)
     model.compile(optimizers.SGD(0.1), "mse")
     losses = model.fit(np.array([[0, 5]]), np.ones(1), epochs=2, verbose=0).history["loss"]
     assert losses[1] < losses[0]
     assert not layer.trainable_weights
-    assert_same_bits(layer.embeddings.numpy(), packed)
+    assert_same_bits(packed_rows(layer), packed)
 
 
 @each_mode
@@ -174,7 +175,7 @@ def test_an_unknown_mode_and_a_second_quantization_are_refused():
     layer.quantize("int8")
     with pytest.raises(ValueError, match="quantized"):
         layer.quantize("int4")
-    assert_same_bits(layer.embeddings.numpy(), pack(E, "int8"))
+    assert_same_bits(packed_rows(layer), pack(E, "int8"))
 
 
 @pytest.mark.slow_on_portable
@@ -210,5 +211,27 @@ def test_a_packed_table_of_odd_width_goes_in_and_survives_saving(mode, tmp_path)
     layer = EmbeddingBag.from_packed(packed, mode, 5, padding_idx=1)
     keras.Sequential([keras.Input([2], dtype="int32"), layer]).save(tmp_path / "model.keras")
     loaded = keras.models.load_model(tmp_path / "model.keras")
-    assert_same_bits(loaded.layers[0].embeddings.numpy(), packed)
+    assert_same_bits(packed_rows(loaded.layers[0]), packed)
     assert_close(loaded(np.array([[1, 2]])), reference.dequantize(packed, mode, 5)[[2]])
+
+
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+def test_a_tied_product_reads_the_floats_of_a_quantized_table(mode):
+    layer = EmbeddingBag(20, 8, name="items")  # as int4, [20, 8] bytes too
+    queries = tf.eye(8)
+    expected = np.array(layer.embeddings).T
+    layer.quantize(mode)
+    floats = unpack(packed := layer.get_tables()["items"], mode)
+    assert packed.dtype == np.uint8
+    np.testing.assert_allclose(floats.T, expected, atol=0.005)
+    np.testing.assert_array_equal(layer.embeddings.numpy(), floats)
+    np.testing.assert_array_equal(tf.gather(layer.embeddings, [3]), floats[[3]])
+    for product in (
+        lambda: tf.matmul(queries, layer.embeddings, transpose_b=True),
+        lambda: keras.ops.matmul(queries, keras.ops.transpose(layer.embeddings)),
+    ):
+        np.testing.assert_allclose([product(), tf.function(product)()], [floats.T] * 2, atol=1e-7)
+    with pytest.raises(ValueError, match="'items' is quantized"):
+        layer.embeddings.assign(floats)
+    with pytest.raises(ValueError, match="cannot be trained"):
+        layer.embeddings.trainable = True

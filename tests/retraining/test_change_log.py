@@ -25,8 +25,9 @@ import tf_embag
 from tf_embag import ChangeLog, Keys, apply_changes, optimizers
 from tf_embag.backends import library
 from tf_embag.callbacks import SaveChanges
+from tf_embag.distribute import rows
 from tf_embag.layers import EmbeddingBag, Tokenizer
-from tf_embag.retraining import applying, rows
+from tf_embag.retraining import applying
 
 slow = pytest.mark.slow
 

@@ -1,5 +1,7 @@
 """A store knows which of its rows have changed, whoever wrote them."""
 
+import gc
+
 import keras
 import numpy as np
 import pytest
@@ -62,6 +64,7 @@ def test_a_step_that_xla_compiled_earlier_reports_its_rows():
 
 def test_max_norm_reports_the_rows_that_it_rewrites(backend):
     layer = built(max_norm=0.01)
+    tf_embag.optimizers.SGD().build(layer.weights)
     reader = watch(layer)
     layer(IDS)
     assert reader.take().tolist() == []
@@ -88,12 +91,11 @@ def test_each_reader_sees_every_change_once(backend):
 @pytest.mark.parametrize(
     ("options", "optimizer"),
     [
-        ({}, lambda: keras.optimizers.SGD(0.1)),
         ({"sparse": False}, lambda: tf_embag.optimizers.SGD(0.1)),
         ({"embeddings_constraint": "unit_norm"}, lambda: tf_embag.optimizers.SGD(0.1)),
         ({}, lambda: tf_embag.optimizers.SGD(0.1, use_ema=True)),
     ],
-    ids=["keras", "dense gradient", "constraint", "moving average"],
+    ids=["dense gradient", "constraint", "moving average"],
 )
 def test_a_step_whose_rows_are_unknown_changes_them_all(options, optimizer, traced):
     layer = built(**options)
@@ -104,6 +106,53 @@ def test_a_step_whose_rows_are_unknown_changes_them_all(options, optimizer, trac
     step()
     assert reader.take() is None
     assert reader.take().tolist() == []
+
+
+class OwnOptimizer:
+    """It writes to the variables, and never asks for their constraints."""
+
+    def build(self, weights):
+        pass
+
+    def apply(self, gradients, weights):
+        for gradient, weight in zip(gradients, weights, strict=True):
+            weight.value.scatter_sub(gradient)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("other", [OwnOptimizer, keras.optimizers.SGD])
+def test_another_optimizer_changes_every_row_even_between_steps_of_ours(other, traced):
+    layer, wrap = built(), tf.function if traced else lambda step: step
+    ours = wrap(stepper(layer, tf_embag.optimizers.SGD(0.1)))
+    ours()
+    reader = watch(layer)
+
+    def alternate(theirs):
+        for _ in range(2):
+            for step in (ours, theirs, ours):
+                step()
+            assert reader.take() is None
+
+    alternate(wrap(stepper(layer, other())))
+    gc.collect()
+    reader.take()
+    ours()
+    assert reader.take().tolist() == USED
+
+
+def test_a_table_that_no_row_optimizer_has_claimed_is_changed_whole_unless_it_is_frozen():
+    reader = watch(layer := built())
+    assert reader.take() is None
+    layer.trainable = False
+    assert reader.take().tolist() == []
+
+
+def test_an_assignment_in_a_traced_function_changes_every_row():
+    reader = watch(layer := built(trainable=False))
+    halve = tf.function(lambda: layer.embeddings.assign(layer.embeddings / 2))
+    for _ in range(2):
+        halve()
+        assert reader.take() is None
 
 
 @pytest.mark.parametrize(
@@ -117,7 +166,7 @@ def test_a_step_whose_rows_are_unknown_changes_them_all(options, optimizer, trac
     ids=["set_tables", "set_weights", "quantize", "tf.train.Checkpoint"],
 )
 def test_overwriting_a_table_changes_every_row(write, tmp_path):
-    layer = built()
+    layer = built(trainable=False)
     reader = watch(layer)
     write(layer, tmp_path)
     assert reader.take() is None

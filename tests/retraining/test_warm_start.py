@@ -15,8 +15,8 @@ from training import RULES, row_optimizer
 
 import tf_embag
 from tf_embag import Keys, Table, optimizers
+from tf_embag.distribute import rows
 from tf_embag.layers import EmbeddingBag, EmbeddingBagCollection, Tokenizer
-from tf_embag.retraining import rows
 
 SERVING = pathlib.Path(__file__).parents[1] / "serving"
 OPTIMIZERS = {rule: lambda rule=rule: row_optimizer(rule) for rule in RULES} | {
@@ -150,7 +150,7 @@ def test_remap_moves_rows_and_their_state(shards, old_shards, source):
         table_of(new), np.where(remap[:, None] < 0, first, table_of(old)[remap])
     )
     ours, theirs = (np.concatenate(x.optimizer.variables[2:]) for x in (new, old))
-    np.testing.assert_array_equal(ours, np.where(remap < 0, np.float32(0.1), theirs[remap]))
+    np.testing.assert_array_equal(ours, np.where(remap < 0, np.float32(0), theirs[remap]))
 
 
 @pytest.mark.slow

@@ -9,11 +9,13 @@ from typing import Any
 
 import keras
 from keras.src.saving.keras_saveable import KerasSaveable
-from keras.src.saving.saving_lib import _load_state, _model_from_config, _walk_saveable
+from keras.src.saving.saving_lib import _model_from_config, _walk_saveable
 from keras.src.saving.serialization_lib import in_safe_mode
 from keras.src.utils.naming import to_snake_case
 
 __all__ = ["in_safe_mode"]
+
+_LOADER = "_load_state"
 
 
 def parts_by_path(model: keras.Layer) -> Iterator[tuple[str, Any]]:
@@ -49,18 +51,20 @@ def model_from_config(config: str, custom_objects: dict[str, Any]) -> keras.Laye
     return _model_from_config(config, custom_objects, compile=True, safe_mode=True)
 
 
-def _loading_frames() -> list[dict[str, Any]]:
-    """The arguments of Keras's recursive loader, innermost first. It hands a layer none of them."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return [frame.f_locals for frame in frames if frame.f_code is _load_state.__code__]
+def _loader_arguments() -> dict[str, Any]:
+    """Those of the outermost call of Keras's loader, which hands a layer none of them."""
+    frames = [x for x, _ in traceback.walk_stack(None) if x.f_code.co_name == _LOADER]
+    return frames[-1].f_locals if frames else {}
 
 
 def skipping_mismatches() -> bool:
-    """Whether the caller is `load_weights(..., skip_mismatch=True)`."""
-    return any(frame["skip_mismatch"] for frame in _loading_frames()[-1:])
+    """Whether the caller is `load_weights(..., skip_mismatch=True)`.
+
+    If that cannot be told, a layer loads all of its tables or none, and Keras reports the latter.
+    """
+    return bool(_loader_arguments().get("skip_mismatch"))
 
 
 def optimizer_being_loaded() -> Any:
-    """The optimizer of the model that Keras is loading, if it is compiled."""
-    frames = _loading_frames()
-    return getattr(frames[-1]["saveable"], "optimizer", None) if frames else None
+    """The optimizer of the model that Keras is loading, if it can be told. Only for messages."""
+    return getattr(_loader_arguments().get("saveable"), "optimizer", None)

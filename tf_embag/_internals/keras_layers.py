@@ -57,6 +57,11 @@ def drop_quantize_wrapper(layer: keras.Layer) -> None:
     vars(layer).pop("quantize", None)
 
 
+def track_weight(layer: keras.Layer, weight: keras.Variable) -> None:
+    """What `add_weight` does with the weight that it makes, whose class a layer cannot choose."""
+    layer._track_variable(weight)
+
+
 def replace_weight(layer: keras.Layer, old: keras.Variable, add: Callable[[], Any]) -> Any:
     """Drops a built layer's weight in favour of the one that `add` makes."""
     layer._tracker.unlock()

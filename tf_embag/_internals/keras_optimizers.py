@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
-import re
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
+
+_UPDATE_HOOK = "_backend_apply_gradients"
+_SWAP_WISHES = {"_tf_swap_variables": "swap", "_tf_finalize_ema_values": "adopt weights"}
 
 
 def step_counter(optimizer: keras.optimizers.Optimizer) -> keras.Variable:
@@ -33,56 +35,50 @@ def trained_by(optimizer: keras.optimizers.Optimizer) -> list[Any]:
     return optimizer._trainable_variables
 
 
-def slots_of(optimizer: keras.optimizers.Optimizer, weight: Any) -> dict[str, keras.Variable]:
-    """The state that any Keras optimizer keeps for one of its weights, by the slot's name."""
-    if isinstance(optimizer, OptimizerHooks):
-        return optimizer.slots_for(weight)
-    # Keras's own optimizers keep each kind of slot in a list that runs parallel to the weights.
-    position, slots = optimizer._get_variable_index(weight), {}
-    prefix = re.sub("[/:]", "_", getattr(weight, "path", weight.name)) + "_"
-    for attribute, own in vars(optimizer).items():
-        if attribute in ("_variables", "_trainable_variables") or not isinstance(own, list):
-            continue
-        if len(own) == len(trained_by(optimizer)) and isinstance(own[position], keras.Variable):
-            name = own[position].name
-            usable = name.startswith(prefix) and name[len(prefix) :] not in slots
-            slots[name[len(prefix) :] if usable else attribute] = own[position]
-    return slots
+def variables_in_parallel(optimizer: keras.optimizers.Optimizer, weight: Any) -> dict[str, Any]:
+    """A weight's entry in each list that runs parallel to the weights, by the list's name."""
+    position, count = optimizer._get_variable_index(weight), len(trained_by(optimizer))
+    return {
+        name: own[position]
+        for name, own in vars(optimizer).items()
+        if name not in ("_variables", "_trainable_variables")
+        and isinstance(own, list)
+        and len(own) == count
+        and isinstance(own[position], keras.Variable)
+    }
+
+
+def calling_optimizer() -> keras.optimizers.Optimizer | None:
+    """The optimizer from which this is called, if that can be told. Only for messages."""
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    return next((x for x in callers if isinstance(x, keras.optimizers.Optimizer)), None)
+
+
+def wish_of_swap_callback() -> str | None:
+    """What `SwapEMAWeights` is about to do with the averages, if it is known to be the caller."""
+    names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    return next((_SWAP_WISHES[name] for name in names if name in _SWAP_WISHES), None)
 
 
 class OptimizerHooks(keras.optimizers.Optimizer):
     """Keras's optimizer internals, under names that the row optimizers can use."""
 
+    def check_hooks(self) -> None:
+        if not hasattr(keras.optimizers.Optimizer, _UPDATE_HOOK):
+            raise RuntimeError(
+                f"Keras {keras.__version__} has no {_UPDATE_HOOK}, in which tf_embag's optimizers "
+                "update a table's rows. Upgrade tf_embag, or install an earlier Keras."
+            )
+
     def slots_for(self, weight: Any) -> dict[str, keras.Variable]:
         """The state of one weight, by the slot's name."""
         raise NotImplementedError
 
-    def swap_averages(self) -> None:
-        """Exchanges the weights with their moving averages."""
-        raise NotImplementedError
+    def stand_in_for_averages(self, averages: Any) -> None:
+        self._model_variables_moving_average = averages
 
-    def adopt_weights_as_averages(self) -> None:
-        raise NotImplementedError
-
-    # SwapEMAWeights swaps by adding and subtracting, which rounds, and which fails for the float32
-    # average of a half-precision weight. It has no hook but this attribute, so we do its work here
-    # and leave it nothing to go through.
-    @property
-    def _model_variables_moving_average(self) -> list[Any]:
-        if "_averages" not in vars(self):
-            raise AttributeError("The optimizer is not built, or lacks use_ema=True.")
-        caller = inspect.currentframe().f_back.f_code.co_name  # type: ignore[union-attr]
-        if caller == "_tf_swap_variables":
-            self.swap_averages()
-        elif caller == "_tf_finalize_ema_values":
-            self.adopt_weights_as_averages()
-        else:
-            return self.__dict__["_averages"]
-        return []
-
-    @_model_variables_moving_average.setter
-    def _model_variables_moving_average(self, averages: list[Any]) -> None:
-        self.__dict__["_averages"] = averages
+    def averages(self) -> Any:
+        return self._model_variables_moving_average
 
     def apply_unscaled(self, gradients: list[Any], variables: list[Any]) -> None:
         """Everything between loss scaling and constraints."""

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
-import traceback
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras.src.backend.common import global_state
 
-from tf_embag._weak import ByIdentity
+from tf_embag._internals import keras_layers
 
 
 def unwrap(value: Any) -> Any:
@@ -22,44 +21,23 @@ def unwrap(value: Any) -> Any:
     return held if value._autocast and held is not None else value.value
 
 
-class WeightWatcher:
-    """Hears of the writes to a Keras weight that go through Keras."""
-
-    def on_assign(self) -> None:
-        """The weight has been assigned or restored."""
-
-    def on_apply(self, optimizer: keras.optimizers.Optimizer, constrained: bool) -> None:
-        """`optimizer` has updated the weight, or has been traced doing so."""
+def restores_are_reported() -> bool:
+    """Whether checkpoints still restore a weight through the method that `on_restore` hangs on."""
+    return hasattr(keras.Variable, "_restore_from_tensors")
 
 
-_watchers: ByIdentity[WeightWatcher] = ByIdentity()
+class AdoptingWeight(keras.Variable):
+    """A weight around a TensorFlow variable that exists already. Mixed precision never casts it."""
 
+    def __init__(self, variable: Any, shape: Any, dtype: str, name: str, trainable: bool) -> None:
+        adopt = tf.variable_creator_scope(lambda _, **kwargs: variable)
+        with keras_layers.outside_stateless_scope(), adopt:
+            super().__init__("zeros", tuple(shape), dtype, trainable, autocast=False, name=name)
 
-class _WatchedWeight(keras.Variable):
-    def _direct_assign(self, value: Any) -> None:
-        super()._direct_assign(value)
-        self._watcher().on_assign()
+    def on_restore(self) -> None:
+        """A `tf.train.Checkpoint` has written the variable."""
 
     def _restore_from_tensors(self, restored_tensors: Any) -> Any:
         restored = super()._restore_from_tensors(restored_tensors)
-        self._watcher().on_assign()
+        self.on_restore()
         return restored
-
-    # Optimizers write to the TensorFlow variable behind a weight, and then ask for its constraint.
-    @keras.Variable.constraint.getter
-    def constraint(self) -> Any:
-        frames = traceback.walk_stack(inspect.currentframe())
-        callers = (frame.f_locals.get("self") for frame, _ in frames)
-        optimizer = next((x for x in callers if isinstance(x, keras.optimizers.Optimizer)), None)
-        if optimizer is not None:
-            self._watcher().on_apply(optimizer, self._constraint is not None)
-        return self._constraint
-
-    def _watcher(self) -> WeightWatcher:
-        return _watchers.get(self) or WeightWatcher()  # a copy of the weight has none
-
-
-def watch_weight(weight: keras.Variable, watcher: WeightWatcher) -> None:
-    """Keras lets a layer choose neither its weights' class nor a callback for their writes."""
-    _watchers[weight] = watcher
-    weight.__class__ = _WatchedWeight

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -53,21 +54,20 @@ class LiveCheckpoint(tf.train.Checkpoint):
     """A checkpoint that asks for its contents at each save and restore.
 
     `contents()` gives two dicts of trackables: those to save, and those that only older files hold.
+    `reading(path)` goes around each restore.
     """
 
     def __init__(
         self,
         contents: Callable[[], tuple[dict[str, Any], dict[str, Any]]],
-        after_reading: Callable[[], None],
+        reading: Callable[[Any], AbstractContextManager[None]],
     ) -> None:
-        self._contents, self._after_reading = contents, after_reading
+        self._contents, self._reading = contents, reading
         super().__init__()
 
-    def read(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return super().read(*args, **kwargs)
-        finally:  # a read that fails may have written some variables
-            self._after_reading()
+    def read(self, save_path: Any, options: Any = None) -> Any:
+        with self._reading(save_path):
+            return super().read(save_path, options)
 
     def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return self._contents()[0] | super()._trackable_children(*args, **kwargs)
@@ -81,3 +81,8 @@ class LiveCheckpoint(tf.train.Checkpoint):
 def trackable(nest: Any) -> Any:
     """Lists and dicts of trackables, in the form that a checkpoint can hold."""
     return tf.__internal__.tracking.wrap(nest)
+
+
+def label() -> Any:
+    """A trackable without values, whose name is all that it says. No restore ever misses it."""
+    return tf.__internal__.tracking.AutoTrackable()

@@ -62,3 +62,13 @@ def function_definition(graph: tf.Graph, name: str) -> Any:
     """The `FunctionDef` of a function that the graph calls at any depth, if it holds one."""
     function = graph._get_function(name)
     return function and function.cached_definition
+
+
+def enclosing_graphs() -> list[tf.Graph]:
+    """The graphs of the functions being traced, from the innermost out. Eagerly there are none."""
+    graphs: list[tf.Graph] = []
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    while graph is not None and (graph.building_function or not graphs):
+        graphs.append(graph)
+        graph = getattr(graph, "outer_graph", None)
+    return graphs

@@ -18,6 +18,10 @@ def gradient_may_follow() -> bool:
     return not tf.executing_eagerly() or record.could_possibly_record()
 
 
+def tape_is_recording() -> bool:
+    return record.could_possibly_record()
+
+
 def register_forward_derivative(op_type: str, derivative: Callable[..., Any]) -> None:
     """What `tf.autodiff.ForwardAccumulator` calls for such an op."""
     forwardprop._SPECIAL_CASES[op_type] = derivative

@@ -1,1 +1,3 @@
 """Code that only opens the files of earlier releases."""
+
+from tf_embag.compat import checkpoints, pickles  # noqa: F401

@@ -1,11 +1,25 @@
 """The module names under which the pickles of earlier releases look for their classes."""
 
 import sys
+import types
+from typing import Any
 
 from tf_embag.backends import options
 from tf_embag.keys import settings
-from tf_embag.tables import table
+from tf_embag.tables.table import Table
 
+
+class _TableWithoutKeys:
+    """Pickle makes a `Table` of release 0.1.0 through this, and then sets what that one had."""
+
+    def __new__(cls) -> Any:
+        table = object.__new__(Table)
+        vars(table).update(keys=None, _padding_key=None)
+        return table
+
+
+_table = types.ModuleType("tf_embag.table")
+vars(_table).update(Table=_TableWithoutKeys)
 sys.modules.update(
-    {"tf_embag.options": options, "tf_embag.table": table, "tf_embag.tables.keys": settings}
+    {"tf_embag.options": options, "tf_embag.table": _table, "tf_embag.tables.keys": settings}
 )

@@ -11,8 +11,10 @@ import tensorflow as tf
 from tf_embag.backends import library
 from tf_embag.backends.portable.indexing import gather_rows, scatter_rows
 from tf_embag.distribute import replicas
+from tf_embag.distribute.shards import place, shards_of
 
 _BLOCK_BYTES = 2**25
+_PIECE_BYTES = 2**26  # far below the 2 GiB that one message can carry
 
 
 def write_rows(writes: Sequence[tuple[Any, tf.Tensor]], rows: tf.Tensor) -> list[Any]:
@@ -68,3 +70,19 @@ def move_rows(shards: Sequence[Any], old_rows: np.ndarray) -> None:
             write_rows([(shard, tf.constant(values[own]))], tf.constant(rows))
         content_of[targets] = content_of[sources]
         place_of[content_of[targets]] = targets
+
+
+def assign_in_pieces(table: Any, values: Any) -> None:
+    """Copies `values` a piece at a time, so that a file mapped into memory is never read whole."""
+    if tuple(values.shape) != tuple(table.shape):
+        raise ValueError(f"The values must have the shape {table.shape}; got {values.shape}.")
+    step = max(_PIECE_BYTES // (table.shape[1] * table.dtype.size), 1)
+    for shard in shards_of(table):
+        first_row = place(shard).first_row
+        for start in range(0, shard.shape[0], step):
+            end = min(start + step, shard.shape[0])
+            piece = tf.cast(values[first_row + start : first_row + end], table.dtype)
+            begin, stop, strides = (tf.constant([x], tf.int64) for x in (start, end, 1))
+            tf.raw_ops.ResourceStridedSliceAssign(
+                ref=shard.handle, begin=begin, end=stop, strides=strides, value=piece
+            )

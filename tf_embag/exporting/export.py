@@ -15,13 +15,13 @@ from tf_embag._arguments import check_choice
 from tf_embag._graphs import PYTHON_OPS, exporting, op_types, watching_lookups
 from tf_embag._internals import (
     keras_layers,
-    keras_weights,
     tf_functions,
 )
 from tf_embag.backends import choice
 from tf_embag.exporting import converting, staging
 from tf_embag.exporting.examples import Roles, parsing_signature
 from tf_embag.exporting.signatures import Signature
+from tf_embag.layers import inventory
 from tf_embag.retraining.contents import Contents
 
 _FORMATS = ("saved_model", "litert", "onnx")
@@ -196,5 +196,5 @@ def _state(model: keras.Layer, serve: tf.types.experimental.ConcreteFunction) ->
         for part in tf.train.TrackableView(layer).descendants()
         if isinstance(part, tf.saved_model.experimental.TrackableResource | tf.saved_model.Asset)
     ]
-    parts = [*map(keras_weights.unwrap, model.variables), *serve.variables, *held]
+    parts = [*inventory.exported_variables(model), *serve.variables, *held]
     return list({id(part): part for part in parts}.values())

@@ -16,11 +16,12 @@ from tf_embag.backends.choice import is_native
 from tf_embag.ids.conversion import map_values, values_of
 from tf_embag.ids.id_tensor import IdTensor
 from tf_embag.ids.limits import NO_ID
-from tf_embag.keys import layout, map_state
+from tf_embag.keys import editing, layout, map_state
 from tf_embag.keys import ops as native
 from tf_embag.keys import stock_search as portable
 from tf_embag.keys.encoding import encode_keys
 from tf_embag.keys.hashing import spread
+from tf_embag.keys.keyed_rows import KeyedRows
 from tf_embag.keys.layout import COUNTERS, KeyedTable, KeyFeature, MapVariables
 from tf_embag.keys.map_state import MapState
 from tf_embag.keys.settings import Keys
@@ -31,7 +32,8 @@ _COUNTER_PLACES = np.arange(len(COUNTERS)) + layout.FIRST_COUNTER
 class MapShard(NamedTuple):
     """The map of one shard's rows, which it numbers from 0."""
 
-    variables: MapVariables
+    variables: MapVariables  # with an empty `waiting`, so that no export holds the counts
+    waiting: Any
     samples: Any  # [n, width], from which new rows take their values
     rows: range  # in the table
 
@@ -56,19 +58,24 @@ class KeyMap:
 
     def __init__(
         self,
-        variables: Mapping[str, Any],
-        keys: Keys,
-        wipe: Callable[[int, tf.Tensor], Any] = lambda shard, rows: None,
+        reading: Mapping[str, Any],
+        settings: Keys,
+        training: Mapping[str, Any] | None = None,
+        rows: KeyedRows | None = None,
     ) -> None:
-        self._variables, self._keys, self._wipe = dict(variables), keys, wipe
+        self._variables, self._rows = dict(reading), rows
+        self.settings, self.shared_rows = settings, settings.oov_buckets
         self._editing = threading.Lock()
         self.shards: list[MapShard] = []
-        while f"entries_{(i := len(self.shards))}" in variables:
-            own = MapVariables(*(variables[f"{part}_{i}"] for part in MapVariables._fields))
+        both = {**reading, **(training or {})}
+        while f"entries_{(i := len(self.shards))}" in reading:
+            own = MapVariables(*(reading[f"{part}_{i}"] for part in MapVariables._fields))
             first = self.shards[-1].rows.stop if self.shards else 0
-            rows = range(first, first + own.entries.shape[0])
-            self.shards.append(MapShard(own, variables[f"samples_{i}"], rows))
-        self.waiting_blocks = map_state.waiting_blocks(keys, self.shards[-1].rows.stop)
+            places = range(first, first + own.entries.shape[0])
+            self.shards.append(
+                MapShard(own, both[f"waiting_{i}"], both.get(f"samples_{i}"), places)
+            )
+        self.waiting_blocks = map_state.waiting_blocks(settings, self.shards[-1].rows.stop)
 
     def __len__(self) -> int:
         return self.stats()["held"]
@@ -82,6 +89,28 @@ class KeyMap:
     def contains(self, keys: Any) -> Any:
         """Whether each key has a row of its own, as booleans in the form of `keys`."""
         return map_values(lambda values: self.find(values)[0] >= 0, encode_keys(keys))
+
+    def items(self) -> tuple[np.ndarray, np.ndarray]:
+        """The int64 keys that have a row, `[n]`, and their vectors, `[n, width]`, as arrays.
+
+        A string's key is `encode_keys` of it. A quantized table gives float32 vectors.
+        """
+        return editing.items(self, self._between_steps("listed"))
+
+    def assign(self, keys: Any, vectors: Any) -> None:
+        """Gives each key a row at once, whatever `min_count` is, with fresh optimizer state.
+
+        In a full table they evict other keys as training would, but none that has been assigned
+        or trained on since the last update. Call it between training steps.
+
+        Args:
+            keys: A vector of distinct strings or integers.
+            vectors: Their values, `[len(keys), width]`.
+
+        Raises:
+            ValueError: The keys cannot all fit. Nothing has changed then.
+        """
+        editing.assign(self, self._between_steps("assigned"), keys, vectors)
 
     def remove(self, keys: Any) -> int:
         """Frees the keys' rows, and wipes their values and optimizer state. Returns how many."""
@@ -106,7 +135,7 @@ class KeyMap:
         """
         counters = [tf.gather(shard.variables.control, _COUNTER_PLACES) for shard in self.shards]
         stats = dict(zip(COUNTERS, _totals(counters).tolist(), strict=True))
-        return stats | {"capacity": self.shards[-1].rows.stop - self._keys.oov_buckets}
+        return stats | {"capacity": self.shards[-1].rows.stop - self.shared_rows}
 
     # The rest is for the package's own use.
 
@@ -116,6 +145,7 @@ class KeyMap:
         return cls(variables, Keys())
 
     def variables(self) -> dict[str, Any]:
+        # Those that lookups read, which are all that an export holds.
         return dict(self._variables)
 
     def divide(self, keys: tf.Tensor) -> tuple[list[tf.Tensor], Callable[[list[Any]], tf.Tensor]]:
@@ -187,11 +217,11 @@ class KeyMap:
 
     def layout(self) -> dict[str, list[int]]:
         # Which rows and keys each shard has. Entries fit a map of that layout, or of one shard.
-        return {"rows": [len(one.rows) for one in self.shards], "bounds": self._bounds().tolist()}
+        return {"rows": [len(one.rows) for one in self.shards], "bounds": self.bounds().tolist()}
 
     def adopt_layout(self, layout: Mapping[str, list[int]]) -> None:
         # For a map with the same rows in each shard. Keys that would be in the wrong one must go.
-        if len(self.shards) > 1 and layout["bounds"] != self._bounds().tolist():
+        if len(self.shards) > 1 and layout["bounds"] != self.bounds().tolist():
             self.remove_all()
             self._variables["bounds"].assign(layout["bounds"])
 
@@ -201,14 +231,14 @@ class KeyMap:
 
     def state(self, entries: bool = True, values: Sequence[MapVariables] = ()) -> MapState:
         # From the variables, or from a snapshot of their `values`.
-        maps = values or [shard.variables for shard in self.shards]
+        maps = values or [x.variables._replace(waiting=x.waiting) for x in self.shards]
         parts = [np.asarray(one.entries) for one in maps if entries]
         counters = _totals([tf.gather(one.control, _COUNTER_PLACES) for one in maps])
         waiting = [np.asarray(one.waiting) for one in maps]
         return MapState(
             np.concatenate(parts or [np.zeros((0, 2), np.int64)]),
-            np.append(counters, self._keys.oov_buckets),
-            map_state.join_waiting(waiting, self._bounds(), self.waiting_blocks),
+            np.append(counters, self.shared_rows),
+            map_state.join_waiting(waiting, self.bounds(), self.waiting_blocks),
             np.asarray(self.shards[0].samples),
         )
 
@@ -236,39 +266,44 @@ class KeyMap:
 
     def _set_counts(self, state: MapState) -> None:
         self.set_stats({name: state.counter(name) for name in COUNTERS})
-        blocks = map_state.blocks_of_shards(self._bounds(), self.waiting_blocks)
+        blocks = map_state.blocks_of_shards(self.bounds(), self.waiting_blocks)
         for shard, own in zip(self.shards, blocks, strict=True):
-            waiting = np.zeros(shard.variables.waiting.shape, np.int32)
+            waiting = np.zeros(shard.waiting.shape, np.int32)
             if len(state.waiting) == self.waiting_blocks > 0:
                 waiting[own % len(waiting)] = state.waiting[own]
-            shard.variables.waiting.assign(waiting)
+            shard.waiting.assign(waiting)
 
-    def take_over(self, state: MapState) -> np.ndarray:
+    def take_over(self, state: MapState, coming: Any = ()) -> np.ndarray:
         # Holds the keys of another table from now on. Returns the old row of each row, or -1.
-        shared = self._keys.oov_buckets
-        own_rows = [shard.rows[max(shared - shard.rows.start, 0) :] for shard in self.shards]
-        remap, bounds = map_state.arrange(state, self._keys, own_rows)
+        own_rows = [x.rows[max(self.shared_rows - x.rows.start, 0) :] for x in self.shards]
+        remap, bounds = map_state.arrange(state, self.settings, own_rows, coming)
+        entries = np.where(remap[:, None] < 0, 0, state.entries[remap])
+        before, after = (np.count_nonzero(layout.have_keys(x)) for x in (state.entries, entries))
+        self.rebuild(state.counting(evicted=before - after)._replace(entries=entries), bounds)
+        return remap
+
+    def rebuild(self, state: MapState, bounds: np.ndarray) -> None:
+        # From a state whose keys are in the rows of the shards that these bounds give them.
         if len(self.shards) > 1:
             self._variables["bounds"].assign(bounds)
-        dropped = np.count_nonzero(layout.have_keys(state.entries))
-        for shard, own, (version, _) in zip(self.shards, own_rows, self.version(), strict=True):
-            old_rows = remap[shard.rows.start : shard.rows.stop]
-            entries = np.where(old_rows[:, None] < 0, 0, state.entries[old_rows])
-            held = np.count_nonzero(layout.have_keys(entries))
-            dropped -= held
-            states, shared_here = layout.states_of(entries), len(shard.rows) - len(own)
-            variables = shard.variables
+        for shard, (version, _) in zip(self.shards, self.version(), strict=True):
+            entries, variables = state.entries[shard.rows.start : shard.rows.stop], shard.variables
+            shared = max(self.shared_rows - shard.rows.start, 0)
+            control = layout.build_control(layout.states_of(entries), shared, version + 1)
             variables.entries.assign(entries)
             variables.buckets.assign(layout.build_buckets(entries))
             variables.versions.assign(np.full(len(entries), version + 1).astype(np.int32))
-            variables.control.assign(layout.build_control(states, shared_here, version + 1))
-        counters = state.counters.copy()
-        counters[COUNTERS.index("evicted")] += dropped
-        self._set_counts(state._replace(counters=counters))
-        return remap
+            variables.control.assign(control)
+        self._set_counts(state)
 
-    def _bounds(self) -> np.ndarray:
+    def bounds(self) -> np.ndarray:
         return np.asarray(self._variables.get("bounds", ()), np.int64)
+
+    def _between_steps(self, action: str) -> KeyedRows:
+        if not tf.executing_eagerly():
+            raise ValueError(f"Keys cannot be {action} within a tf.function: do it between steps.")
+        assert self._rows is not None
+        return self._rows
 
     def _by_shard(self, rows: np.ndarray) -> list[tuple[MapShard, np.ndarray]]:
         return [(one, (rows >= one.rows.start) & (rows < one.rows.stop)) for one in self.shards]
@@ -282,7 +317,8 @@ class KeyMap:
             with self._editing, shard.on_device():
                 rows = unlink(*handles, argument)
                 try:
-                    self._wipe(i, rows)
+                    if self._rows is not None:
+                        self._rows.wipe(i, rows)
                 finally:
                     library.ops().embag_release_rows(*handles, rows)
             removed += rows.shape[0]

@@ -68,6 +68,12 @@ def counts_of(entries: np.ndarray) -> np.ndarray:
     return top_bits(entries[:, 1], 30)
 
 
+def build_entries(keys: np.ndarray, last_step: int, counts: Any) -> np.ndarray:
+    """The entries of keys whose rows need no reset before their next update."""
+    words = np.asarray(counts, np.int64) << 34 | HELD << 32 | last_step % 2**32
+    return np.stack([keys, np.broadcast_to(words, keys.shape)], 1)
+
+
 def ages_of(entries: np.ndarray, step: int) -> np.ndarray:
     """How many steps have ended since each entry's key was last used."""
     return (step - entries[:, 1]) & 0xFFFFFFFF

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,11 @@ class MapState(NamedTuple):
     def counter(self, name: str) -> int:
         return int(self.counters[(*COUNTERS, "oov_buckets").index(name)])
 
+    def counting(self, **more: Any) -> MapState:
+        """A copy in which the named counters are higher by these amounts."""
+        added = [more.get(name, 0) for name in (*COUNTERS, "oov_buckets")]
+        return self._replace(counters=self.counters + added)
+
 
 def waiting_blocks(keys: Keys, rows: int) -> int:
     """Four cells for each row, and a million at least. A block is then hardly ever full."""
@@ -40,18 +45,20 @@ def even_bounds(capacities: Sequence[int]) -> np.ndarray:
 
 
 def arrange(
-    state: MapState, keys: Keys, shard_rows: Sequence[range]
+    state: MapState, keys: Keys, shard_rows: Sequence[range], coming: Any = ()
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each row of a table, the row of `state` that it takes over or -1; and the shards' bounds.
 
     `shard_rows` has the rows that each shard can give to keys. A key keeps its row where it can.
+    The bounds also leave room for the keys that are `coming`.
     """
     capacities = list(map(len, shard_rows))
     old_rows = _survivors(state, keys.evict, sum(capacities))
     owners, bounds = np.zeros(len(old_rows), np.int64), even_bounds(capacities)
     if len(shard_rows) > 1:
         spreads = spread(state.entries[old_rows, 0])
-        bounds = _fitting_bounds(np.sort(spreads), bounds, capacities)
+        expected = np.append(spreads, spread(np.asarray(coming, np.int64)))
+        bounds = _fitting_bounds(np.sort(expected), bounds, capacities)
         owners = np.searchsorted(bounds, spreads, side="right")
     remap = np.full(shard_rows[-1].stop, -1, np.int64)
     if state.counter("oov_buckets") == keys.oov_buckets:
@@ -63,6 +70,26 @@ def arrange(
         vacant = rows.start + np.flatnonzero(remap[rows.start : rows.stop] < 0)
         remap[vacant[: np.count_nonzero(~stays)]] = own[~stays]
     return remap, bounds
+
+
+def bounds_between(spreads: Sequence[np.ndarray], near: np.ndarray) -> np.ndarray | None:
+    """The bounds closest to `near` that give each shard its `spreads`, if there are any."""
+    bounds = near.copy()
+    for i in range(len(bounds)):
+        lowest = max((int(x.max()) + 1 for x in spreads[: i + 1] if len(x)), default=_LOWEST)
+        highest = min((int(x.min()) for x in spreads[i + 1 :] if len(x)), default=_HIGHEST)
+        if lowest > highest:
+            return None
+        bounds[i] = min(max(int(near[i]), lowest), highest)
+    return bounds
+
+
+def best_first(state: MapState, rows: np.ndarray, evict: str | None) -> np.ndarray:
+    """The rows, with those whose keys the policy would evict first at the end."""
+    ranks = [layout.ages_of(state.entries[rows], state.counter("steps"))]
+    if evict == "lfu":
+        ranks.append(-layout.counts_of(state.entries[rows]))
+    return rows[np.lexsort(ranks)]
 
 
 def blocks_of_shards(bounds: np.ndarray, blocks: int) -> list[np.ndarray]:
@@ -96,10 +123,7 @@ def _survivors(state: MapState, evict: str | None, capacity: int) -> np.ndarray:
     rows = np.flatnonzero(layout.have_keys(state.entries))
     if len(rows) <= capacity or evict is None:
         return rows[:capacity]
-    ranks = [layout.ages_of(state.entries[rows], state.counter("steps"))]
-    if evict == "lfu":
-        ranks.append(-layout.counts_of(state.entries[rows]))
-    return np.sort(rows[np.lexsort(ranks)[:capacity]])
+    return np.sort(best_first(state, rows, evict)[:capacity])
 
 
 def _fitting_bounds(spreads: np.ndarray, even: np.ndarray, capacities: list[int]) -> np.ndarray:

@@ -1,51 +1,76 @@
-"""The keys of one table: its map, and what follows when a row changes hands."""
+"""The keys of one table: its map, and how new keys get their rows."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
+import keras
 import tensorflow as tf
 
+from tf_embag._internals import keras_layers, tf_gradients
 from tf_embag.backends import library
-from tf_embag.distribute import row_access, shards
+from tf_embag.distribute import row_access
 from tf_embag.ids.id_tensor import IdTensor
 from tf_embag.keys import ops as native
+from tf_embag.keys import variables
 from tf_embag.keys.key_map import KeyMap
+from tf_embag.keys.keyed_rows import KeyedRows, Owner
 from tf_embag.keys.layout import KeyedTable, KeyFeature
 from tf_embag.keys.settings import Keys
+from tf_embag.keys.snapshots import KeyedFiles
+from tf_embag.keys.updates import Updates
+from tf_embag.keys.weight import KeysWeight
 
 
 class TableKeys:
-    def __init__(
-        self,
-        name: str,
-        key_map: KeyMap,
-        settings: Keys,
-        left_out_key: int,
-        shard_variables: Callable[[], list[Any]],
-    ) -> None:
-        self.name, self.key_map, self.settings = name, key_map, settings
-        self._left_out_key, self._shards = left_out_key, shard_variables
-        self.is_served = shards.server_of(shard_variables()[0]) is not None
-        self.admits = False
+    """New keys pick their first values from the rows of `samples`."""
+
+    weight: KeysWeight
+
+    def __init__(self, store: Owner, settings: Keys, samples: Any) -> None:
+        self.name, self.settings, self._store = store.table.name, settings, store
+        self.is_served = store.placement.served
+        self._reading, self._training = variables.create(
+            self.name, settings, store.variables, samples
+        )
+        self.rows = KeyedRows(store)
+        self.key_map = KeyMap(self._reading, settings, self._training, self.rows)
+        self.updates = Updates(self.key_map, self.rows)
+        self.files = KeyedFiles(self)
+
+    def attach(self, layer: keras.Layer, weight_name: str) -> None:
+        """Makes the keys a weight of the layer, and the whole map part of its checkpoints."""
+        with keras.name_scope(layer.name, caller=layer):
+            self.weight = KeysWeight(self.key_map, self.rows, f"{weight_name}.keys")
+        keras_layers.track_weight(layer, self.weight)
+        for part, variable in (self._reading | self._training).items():
+            setattr(layer, f"table_{weight_name}.keys_{part}", variable)
+
+    def variables(self) -> list[tf.Variable]:
+        return [*self._reading.values(), *self._training.values()]
+
+    def note_call(self, trains: bool, taped: bool) -> None:
+        self.updates.note_call(trains, taped)
+        if not tf.executing_eagerly():  # Keras's export saves the variables that a trace watched
+            for variable in self._reading.values():
+                tf_gradients.watched_handle(variable)
 
     def keyed_table(self, shard: int = 0) -> KeyedTable:
         """One shard, for the backends. With several, the caller hashes the keys without a row."""
         return KeyedTable(
             self.key_map.shards[shard].variables,
             self.settings.oov_buckets if len(self.key_map.shards) == 1 else 0,
-            self._left_out_key,
+            self._store.table.left_out_key,
             self.settings.evict,
             self.settings.min_count,
             self.key_map.waiting_blocks,
-            self.key_map.shards[shard].variables.waiting,
+            self.key_map.shards[shard].waiting,
         )
 
     def admit(self, keys: tf.Tensor) -> tf.Tensor:
         """Counts a vector of keys, and gives rows to those that are due one. Returns the rows."""
         parts, join = self.key_map.divide(keys)
-        found, trainer = [], (library.ops().embag_trainer(0) if self.is_served else 0)
+        found, trainer = [], self.updates.trainer()
         for i, (shard, part) in enumerate(zip(self.key_map.shards, parts, strict=True)):
             tensor = IdTensor(part)
             feature = KeyFeature(self.name, tensor, None, 0)
@@ -57,9 +82,18 @@ class TableKeys:
 
     def give_rows(self, shard: int, rows: tf.Tensor, entries: tf.Tensor) -> None:
         """Draws the rows that the map has set aside, and only then lets lookups find them."""
-        self.admits, own = True, self.key_map.shards[shard]
+        own = self.key_map.shards[shard]
         with own.on_device():
             values = library.ops().embag_draw_rows(own.samples.read_value_no_copy(), entries)
-        written = row_access.write_rows([(self._shards()[shard], values)], rows)
+        written = row_access.write_rows([(self._store.variables[shard], values)], rows)
         with own.on_device(), tf.control_dependencies(written):
             library.ops().embag_place_keys(*native.handles(own.variables), rows, entries)
+
+    def check_counters(self, counters: Any) -> None:
+        """Refuses a saved map whose shared rows are not this table's."""
+        saved, own = int(counters[-1]), self.settings.oov_buckets
+        if saved != own:
+            raise ValueError(
+                f"Table '{self.name}' has oov_buckets={own}, but was saved with {saved}. Build it "
+                "as it was saved, or carry its keys over with tf_embag.warm_start."
+            )

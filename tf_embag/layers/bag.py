@@ -186,8 +186,8 @@ class EmbeddingBag(BagLayer):
 
     @property
     def embeddings(self) -> Any:
-        """The table's variable. Reading it builds the layer."""
-        return self._store().variable
+        """The table's variable; after `quantize`, its float values. Reading it builds the layer."""
+        return self._store().embeddings
 
     @property
     def key_map(self) -> KeyMap | None:
@@ -208,7 +208,7 @@ class EmbeddingBag(BagLayer):
         _check_one_tensor(ids)
         symbolic.warn_if_densified(self.table, "ids", ids)
         inputs = self._inputs(ids, weights, offsets, ids_mask if mask is None else mask)
-        return self.plan().look_up(inputs, self._call_options(training, mode_override))["ids"]
+        return self._look_up(inputs, training, mode_override)["ids"]
 
     def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:
         return features.output_spec(
@@ -251,8 +251,8 @@ def _check_one_tensor(ids: Any) -> None:
 
 
 def _refuse_key_map(arguments: dict[str, Any]) -> None:
-    if isinstance(arguments.get("keys"), Keys):
+    if isinstance(arguments.get("keys"), Keys | dict):
         raise ValueError(
             "A table with keys=Keys(...) draws each row when a key takes it, so given rows would "
-            "be lost. Load a saved model, or carry one over with tf_embag.warm_start."
+            "be lost. Make the layer, and give each key its vector with layer.key_map.assign."
         )

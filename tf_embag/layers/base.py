@@ -27,8 +27,8 @@ from tf_embag.lookup.plan import Plan
 from tf_embag.quantization import PACKED_TYPES
 from tf_embag.tables import optimizer_state
 from tf_embag.tables.feature import Feature
-from tf_embag.tables.keyed_store import KeyedStore
 from tf_embag.tables.outline import as_stored
+from tf_embag.tables.store import Store
 from tf_embag.tables.store_set import StoreSet
 from tf_embag.tables.table import Table
 from tf_embag.tables.variable_store import VariableStore
@@ -46,6 +46,7 @@ class _Declared:
         self.tables: dict[str, Table] = {}
         self.id_rules: dict[str, IdRules] = {}
         self.plan: Plan | None = None
+        self.switched: dict[str, bool] = {}  # from a config, until the layer is built
         for name, feature in self.features.items():
             table = feature.table
             first = self.tables.setdefault(table.name, table)
@@ -98,6 +99,14 @@ class BagLayer(XlaAwareLayer, keras_layers.CapturingLayer):
         self.quantized = quantized
         self.supports_masking = True
 
+    @keras.Layer.trainable.setter
+    def trainable(self, value: bool) -> None:
+        keras.Layer.trainable.fset(self, value)
+        if not value:  # Keras passes over the tables that were declared frozen and thawed since
+            self._declared.switched = {}
+            for store in self._built_stores():
+                store.trainable = False
+
     def build(self, input_shape: Any = None) -> None:
         if self._declared.plan is None:
             with tf.init_scope():
@@ -122,7 +131,8 @@ class BagLayer(XlaAwareLayer, keras_layers.CapturingLayer):
     def set_tables(self, tables: Mapping[str, Any]) -> None:
         """Overwrites some or all of the tables, from a dict like that of `get_tables`.
 
-        Optimizer state is unchanged. If any entry is invalid, no table changes.
+        Optimizer state is unchanged, and so is which key has each row. If any
+        entry is invalid, no table changes.
         """
         if not isinstance(tables, Mapping):
             raise TypeError(f"tables must be a dict by table name; got a {type(tables).__name__}.")
@@ -181,12 +191,22 @@ class BagLayer(XlaAwareLayer, keras_layers.CapturingLayer):
         self.quantized = quantized
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {
+        config = super().get_config() | {
             "mode_override": self.mode_override,
             "device_ordinal": self.device_ordinal,
             "engine": keras.saving.serialize_keras_object(self.engine),
             "quantized": self.quantized,
         }
+        switched = self._switched_tables()
+        return config | ({"trainable_tables": switched} if switched else {})
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        config = dict(config)
+        switched = dict(config.pop("trainable_tables", {}))
+        layer = super().from_config(config)
+        layer._declared.switched = switched
+        return layer
 
     def save_own_variables(self, store: Any) -> None:
         if self._declared.plan is not None:
@@ -200,12 +220,33 @@ class BagLayer(XlaAwareLayer, keras_layers.CapturingLayer):
         return table_name
 
     def _captured_variables(self) -> list[tf.Variable]:
-        stores = () if self._declared.plan is None else self._declared.plan.stores.values()
-        return [flags for store in stores for flags in store.changes.flags()]
+        stores = self._built_stores()
+        flags = [one for store in stores for one in store.changes.flags()]
+        return flags + [one for store in stores if store.keys for one in store.keys.variables()]
+
+    def _built_stores(self) -> list[Store]:
+        return [] if self._declared.plan is None else list(self._declared.plan.stores.values())
+
+    def _switched_tables(self) -> dict[str, bool]:
+        """`trainable` of the tables that have been frozen or thawed through their variable."""
+        if self._declared.plan is None:
+            return self._declared.switched
+        return {
+            store.weight_name: store.trainable
+            for store in self._built_stores()
+            if not (store.quantized or store.placement.on_engine)
+            and store.trainable != (self.trainable and store.table.trainable)
+        }
 
     def _key_maps(self) -> dict[str, KeyMap]:
         stores = self.plan().stores.items() if self._declared.mapped else ()
-        return {name: store.key_map for name, store in stores if isinstance(store, KeyedStore)}
+        return {name: store.keys.key_map for name, store in stores if store.keys is not None}
+
+    def _look_up(self, inputs: Inputs, training: bool | None, mode_override: str) -> Any:
+        plan, options = self.plan(), self._call_options(training, mode_override)
+        tables = (plan.features[name].table.name for name in inputs)
+        plan.stores.note_call(tables, options.training, options.mode_override != "inference")
+        return plan.look_up(inputs, options)
 
     def _make_plan(self) -> Plan:
         features, tables = self._declared.features, self._declared.tables
@@ -213,10 +254,12 @@ class BagLayer(XlaAwareLayer, keras_layers.CapturingLayer):
         if self.engine is not None and (engine := self.engine.take(self, features)) is not None:
             on_engine = EngineStoreSet(engine, names)
             return Plan(features, on_engine, self._add_position_weights(), self.concatenate)
-        stores = {}
-        for name, table in tables.items():
-            kind = KeyedStore if name in self._declared.mapped else VariableStore
-            stores[name] = kind(self, as_stored(table), names[name], self.quantized)
+        stores = {
+            name: VariableStore(self, as_stored(table), names[name], self.quantized)
+            for name, table in tables.items()
+        }
+        for store in stores.values():
+            store.trainable = self._declared.switched.get(store.weight_name, store.trainable)
         return Plan(features, StoreSet(stores), self._add_position_weights(), self.concatenate)
 
     def _add_position_weights(self) -> dict[str, keras.Variable]:
@@ -237,7 +280,8 @@ class BagLayer(XlaAwareLayer, keras_layers.CapturingLayer):
     ) -> CallOptions:
         asked = check_mode(mode_override)
         asked = self.mode_override if asked == "unspecified" else asked
-        trains = self.trainable and (asked in ("training", "backward_pass_only") or bool(training))
+        trains = asked in ("training", "backward_pass_only") or bool(training)
+        trains = trains and (self.trainable or any(x.trainable for x in self._built_stores()))
         ordinal = self.device_ordinal if device_ordinal is None else check_ordinal(device_ordinal)
         return CallOptions(asked, trains, self.compute_dtype, ordinal)
 

@@ -89,8 +89,8 @@ class EmbeddingBagCollection(BagLayer):
 
     @property
     def embeddings(self) -> dict[str, Any]:
-        """Each table's variable, by the table's name. Reading it builds the layer."""
-        return {name: store.variable for name, store in self.plan().stores.items()}
+        """Each table's variable by name; after `quantize`, its floats. It builds the layer."""
+        return {name: store.embeddings for name, store in self.plan().stores.items()}
 
     @property
     def key_map(self) -> dict[str, KeyMap]:
@@ -145,7 +145,7 @@ class EmbeddingBagCollection(BagLayer):
         for name, feature in self._declared.features.items():
             given = ids.get(name) if isinstance(ids, Mapping) else ids
             symbolic.warn_if_densified(feature.table, name, given)
-        return self.plan().look_up(inputs, self._call_options(training, mode_override))
+        return self._look_up(inputs, training, mode_override)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         if isinstance(input_shape, Mapping):

@@ -14,10 +14,13 @@ from tf_embag._internals import (
 )
 from tf_embag._weak import ByIdentity
 from tf_embag.lookup.plan import Plan
-from tf_embag.tables import optimizer_state
+from tf_embag.tables import keras_entries, optimizer_state
+from tf_embag.tables.state import check_same_keys, form_of
 
 ORDER = "order"
 """The entry that lists the trainable weights in the layer's order, if there are several."""
+KEYS = "keys"
+"""The entry that says what each table's rows stand for: ids, hashes or `Keys`."""
 
 
 def save(plan: Plan, entries: Any) -> None:
@@ -25,7 +28,8 @@ def save(plan: Plan, entries: Any) -> None:
     for weights in plan.position_weights.values():
         entries[weights.name] = weights
     if len(order := list(_trainable_weights(plan))) > 1:
-        entries[ORDER] = np.frombuffer(json.dumps(order).encode(), np.uint8)
+        entries[ORDER] = _as_bytes(order)
+    entries[KEYS] = _as_bytes({x.file_key: form_of(x.table)["keys"] for x in plan.stores.values()})
 
 
 def load(layer_name: str, plan: Plan, entries: Any) -> None:
@@ -33,12 +37,13 @@ def load(layer_name: str, plan: Plan, entries: Any) -> None:
 
     What does not fit raises an error either way, which `skip_mismatch` turns into a warning.
     """
-    saved = set(entries.keys()) - {ORDER}
+    saved = set(entries.keys()) - {ORDER, KEYS}
     if not saved:
         raise ValueError(_refusals.get(plan, entries) or _nothing_saved(layer_name))
-    wanted = {key for store in plan.stores.values() for key in store.file_keys()}
+    wanted = {key for store in plan.stores.values() for key in keras_entries.names(store)}
     wanted |= {weights.name for weights in plan.position_weights.values()}
     errors, tables, position_weights = [], [], []
+    kinds = _from_bytes(entries[KEYS]) if KEYS in set(entries.keys()) else {}
     if saved != wanted:
         errors.append(
             f"The tables of layer '{layer_name}' do not match the file's. The layer needs "
@@ -47,9 +52,11 @@ def load(layer_name: str, plan: Plan, entries: Any) -> None:
             "load the tables that match."
         )
     for name, store in plan.stores.items():
-        if saved.issuperset(store.file_keys()):
+        if saved.issuperset(keras_entries.names(store)):
             try:
-                store.check_saved(entries)
+                keras_entries.check(store, entries)
+                if store.file_key in kinds:
+                    check_same_keys(store.table, kinds[store.file_key])
                 tables.append(name)
             except ValueError as error:
                 errors.append(str(error))
@@ -67,6 +74,8 @@ def load(layer_name: str, plan: Plan, entries: Any) -> None:
         for weights in position_weights:
             weights.assign(entries[weights.name])
         _warn_if_state_is_misplaced(layer_name, plan, entries)
+    else:
+        errors.append("None of its tables was loaded.")
     if errors:
         _refusals.note(plan, entries, " ".join(errors))
         raise ValueError(" ".join(errors))
@@ -93,6 +102,14 @@ class _Refusals:
 _refusals = _Refusals()
 
 
+def _as_bytes(value: Any) -> np.ndarray:
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+
+
+def _from_bytes(entry: Any) -> Any:
+    return json.loads(np.asarray(entry).tobytes())
+
+
 def _nothing_saved(layer_name: str) -> str:
     return (
         f"The file has no tables where Keras looks for those of layer '{layer_name}'. Either it "
@@ -112,7 +129,7 @@ def _warn_if_state_is_misplaced(layer_name: str, plan: Plan, entries: Any) -> No
     optimizer, weights = keras_files.optimizer_being_loaded(), _trainable_weights(plan)
     if optimizer is None or ORDER not in set(entries.keys()):
         return
-    order = json.loads(np.asarray(entries[ORDER]).tobytes())
+    order = _from_bytes(entries[ORDER])
     for saved, (name, weight) in zip(order, weights.items(), strict=False):
         own = None if saved == name else optimizer_state.optimizer_of(weight, optimizer)
         if own is None or isinstance(own, keras_optimizers.OptimizerHooks):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,8 +22,9 @@ from tf_embag.backends.source import math_type
 from tf_embag.backends.step import Step, Target
 from tf_embag.distribute import replicas, shards
 from tf_embag.optimizers import gradients as sparse
-from tf_embag.optimizers.keyed import KeyAwareOptimizer
-from tf_embag.tables.store import store_of, table_name_of
+from tf_embag.optimizers import saving
+from tf_embag.optimizers.averages import Averages
+from tf_embag.tables.store import Store, store_of, table_name_of
 
 
 class _Slots:
@@ -30,10 +32,9 @@ class _Slots:
 
     def __init__(self) -> None:
         self.of: dict[Any, dict[str, Any]] = {}
-        self.swapped_out: dict[Any, tf.Tensor] = {}
 
 
-class RowOptimizer(KeyAwareOptimizer):
+class RowOptimizer(keras_optimizers.OptimizerHooks):
     """A mixin that replaces a Keras optimizer's sparse updates. List it first among the bases.
 
     A subclass names its update `rule` and supplies the rule's `settings`.
@@ -41,6 +42,7 @@ class RowOptimizer(KeyAwareOptimizer):
 
     def __init__(self, *args: Any, seed: int = 0, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.check_hooks()
         self.seed = check_integer("seed", seed)
         self._slots = _Slots()
 
@@ -70,7 +72,13 @@ class RowOptimizer(KeyAwareOptimizer):
                     "Split only the tables, with a MinSizePartitioner; for a ShardedVariable of "
                     "your own, pass its `variables`."
                 )
+        if self.built:
+            return
         super().build(variables)
+        for _, store in _tables(variables):
+            store.claims.claimed = True
+        if self.use_ema:
+            self.stand_in_for_averages(Averages(self))
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         parts = [shard for variable in var_list or () for shard in shards.shards_of(variable)]
@@ -89,16 +97,24 @@ class RowOptimizer(KeyAwareOptimizer):
             with self.strategy().extended.colocate_vars_with(variable):
                 slot = self.add_variable(shape, initializer, dtype, name=label)
         self._slots.of.setdefault(self.key_of(reference_variable), {})[name or "var"] = slot
-        self.note_slot(reference_variable, name, slot, initializer)
+        if (store := store_of(reference_variable)) is not None:
+            store.add_slot(self, reference_variable, str(name), slot, initializer)
         return slot
 
     def slots_for(self, weight: Any) -> dict[str, Any]:
         return dict(self._slots.of.get(self.key_of(weight), {}))
 
+    @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:
         if self.loss_scale_factor is not None:
             grads = [sparse.divisible(gradient) for gradient in grads]
-        super().apply(grads, trainable_variables)
+        given = None if trainable_variables is None else list(trainable_variables)
+        with contextlib.ExitStack() as stack:
+            for weight, store in _tables(self.known_variables() if given is None else given):
+                stack.enter_context(store.claims.working())
+                if weight.constraint is not None:
+                    self.note_any_row(weight)
+            super().apply(grads, given)
 
     def apply_unscaled(self, gradients: list[Any], variables: list[Any]) -> None:
         is_sparse = [isinstance(gradient, tf.IndexedSlices) for gradient in gradients]
@@ -115,50 +131,32 @@ class RowOptimizer(KeyAwareOptimizer):
             else:
                 self._update(gradients, variables, is_sparse)
             if self.use_ema:
-                self._average()
+                self.averages().update()
 
         keras_optimizers.across_replicas(step, self.strategy(), gradients)
 
     def finalize_variable_values(self, var_list: Any) -> None:
-        if not self.use_ema:
-            return
-        for variable in var_list:
-            if (average := self._slot(variable, "average")) is not None:
-                self._on_each_copy(variable, lambda v, a=average: v.assign(tf.cast(a, v.dtype)))
-                self._note_any_row(variable)
+        if self.use_ema and self.built:
+            self.averages().overwrite(var_list)
 
-    def _note_any_row(self, variable: Any) -> None:
-        """Tells a table's store of a write whose rows no backend marks."""
+    def save_own_variables(self, store: Any) -> None:
+        saving.save(self, store)
+
+    def load_own_variables(self, store: Any) -> None:
+        if saving.BY_NAME in set(store.keys()):
+            saving.load(self, store)
+        else:
+            super().load_own_variables(store)
+
+    def note_any_row(self, variable: Any) -> None:
+        # Tells a table's store of a write whose rows no backend marks.
         if (store := store_of(variable)) is not None:
             store.changes.note_unmarked_step(self)
-
-    def swap_averages(self) -> None:
-        for variable, average in self._averaged():
-            key, old = self.key_of(variable), tf.convert_to_tensor(average)
-            new = tf.cast(tf.convert_to_tensor(keras_weights.unwrap(variable)), old.dtype)
-            # A half-precision weight rounds its average, so the exact one is kept to swap back.
-            if (exact := self._slots.swapped_out.pop(key, None)) is not None:
-                unchanged = tf.cast(tf.cast(exact, variable.dtype), new.dtype) == new
-                new = tf.where(unchanged, exact, new)
-            elif _is_half(variable):
-                self._slots.swapped_out[key] = old
-            self._on_each_copy(variable, lambda v, x=old: v.assign(tf.cast(x, v.dtype)))
-            self._on_each_copy(average, lambda a, x=new: a.assign(x))
-
-    def adopt_weights_as_averages(self) -> None:
-        self._slots.swapped_out.clear()
-        for variable, average in self._averaged():
-            values = tf.cast(tf.convert_to_tensor(keras_weights.unwrap(variable)), average.dtype)
-            self._on_each_copy(average, lambda a, x=values: a.assign(x))
-
-    def _averaged(self) -> list[tuple[Any, Any]]:
-        pairs = ((one, self._slot(one, "average")) for one in self.known_variables())
-        return [(variable, average) for variable, average in pairs if average is not None]
 
     def _slot(self, variable: Any, name: str) -> Any:
         return keras_weights.unwrap(self.slots_for(variable).get(name))
 
-    def _on_each_copy(self, variable: Any, function: Any, *args: Any) -> None:
+    def on_each_copy(self, variable: Any, function: Any, *args: Any) -> None:
         extended = self.strategy().extended
         extended.update(keras_weights.unwrap(variable), function, args=args, group=False)
 
@@ -185,10 +183,8 @@ class RowOptimizer(KeyAwareOptimizer):
         steps = self.gradient_accumulation_steps
         totals = [self._slot(variable, "gradient_accumulator") for variable in variables]
         for gradient, variable, total in zip(gradients, variables, totals, strict=True):
-            self._note_any_row(variable)
-            self._on_each_copy(
-                total, lambda t, g, v=variable: _add(t, self._summed(g, v)), gradient
-            )
+            self.note_any_row(variable)
+            self.on_each_copy(total, lambda t, g, v=variable: _add(t, self._summed(g, v)), gradient)
 
         def mean(total: Any, variable: Any) -> tf.Tensor:
             with shards.on_server(variable):
@@ -199,12 +195,14 @@ class RowOptimizer(KeyAwareOptimizer):
             means = [sparse.all_rows(m) if s else m for m, s in zip(means, is_sparse, strict=True)]
             self._update(means, variables, is_sparse)
             for total in totals:
-                self._on_each_copy(total, lambda t: t.assign(tf.zeros(t.shape, t.dtype)))
+                self.on_each_copy(total, lambda t: t.assign(tf.zeros(t.shape, t.dtype)))
 
         tf.cond((self.calls_so_far() + 1) % steps == 0, update, lambda: None)
 
     def _update(self, gradients: list[Any], variables: list[Any], is_sparse: list[bool]) -> None:
-        with self.ending_steps(variables):
+        with contextlib.ExitStack() as stack:
+            for weight, store in _tables(variables):
+                stack.enter_context(store.updating(weight))
             self._apply_rule(gradients, variables, is_sparse)
 
     def _apply_rule(
@@ -214,9 +212,9 @@ class RowOptimizer(KeyAwareOptimizer):
         replicated = self.strategy().num_replicas_in_sync > 1
         batches: dict[tuple[str, bool, str | None], list[Target]] = {}
         for gradient, variable, by_rows in zip(gradients, variables, is_sparse, strict=True):
-            # Keras's SwapEMAWeights swaps by arithmetic, which may change any row's last bit.
+            # A step moves the average of every row that has ever been trained.
             if self.use_ema or not (by_rows and marks.updates_are_marked(_primary(variable))):
-                self._note_any_row(variable)
+                self.note_any_row(variable)
             mirrored = isinstance(keras_weights.unwrap(variable), tf.distribute.DistributedValues)
             if by_rows and not (replicated or mirrored):
                 dtype = tf.as_dtype(variable.dtype).name
@@ -224,7 +222,7 @@ class RowOptimizer(KeyAwareOptimizer):
                 batches.setdefault(key, []).append(self._target(variable, variable, gradient))
             else:
                 update = self._updater(variable, by_rows)
-                self._on_each_copy(variable, update, gradient, rate)
+                self.on_each_copy(variable, update, gradient, rate)
         for (dtype, decays, _), targets in batches.items():
             step = self._step(rate, dtype, self.weight_decay if decays else 0.0)
             with shards.on_server(targets[0].variable):
@@ -270,20 +268,9 @@ class RowOptimizer(KeyAwareOptimizer):
         number = tf.cast(self.calls_so_far(), tf.int64)
         return Step(self.rule()[0], tf.stack(settings), _may_be_nonzero(decay), number, self.seed)
 
-    def _average(self) -> None:
-        def blend(average: tf.Variable, variable: Any) -> None:
-            old, new = average.read_value(), tf.cast(keras_weights.unwrap(variable), average.dtype)
-            momentum = tf.cast(tf.not_equal(self.iterations, 0), new.dtype) * self.ema_momentum
-            # Blending a value with itself could change its last bit, and so an untouched row.
-            average.assign(tf.where(old == new, old, momentum * old + (1 - momentum) * new))
 
-        variables = self.known_variables()
-        for variable in variables:
-            if (average := self._slot(variable, "average")) is not None:
-                self._on_each_copy(average, lambda a, v=variable: blend(a, v))
-        if self.ema_overwrite_frequency:
-            due = tf.equal((self.iterations + 1) % self.ema_overwrite_frequency, 0)
-            tf.cond(due, lambda: self.finalize_variable_values(variables), lambda: None)
+def _tables(weights: Sequence[Any]) -> list[tuple[Any, Store]]:
+    return [(one, store) for one in weights if (store := store_of(one)) is not None]
 
 
 def _add(total: tf.Variable, gradient: Any) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from tf_embag.tables.optimizer_state import saved_state
 from tf_embag.tables.store import store_of
 
 BY_NAME = "by_name"
-"""An entry that files from release 0.1.0 and from Keras's optimizers lack. Those go by position."""
+"""An entry that marks our files. Those without it, such as Keras's optimizers', go by position."""
 
 
 def variables_by_entry(optimizer: Any) -> dict[str, list[Any]]:
@@ -24,16 +24,23 @@ def variables_by_entry(optimizer: Any) -> dict[str, list[Any]]:
     return {str(i): shards for i, shards in enumerate(state.by_position)} | state.by_name
 
 
-def save(optimizer: Any, entries: Any, read: Callable[[Any], np.ndarray]) -> None:
-    """`read` gives the values of a variable."""
+def save(optimizer: Any, entries: Any) -> None:
+    """The state of a table with keys is that of the instant at which its layer was saved."""
+    snapshots = [store.keys.files.snapshot(entries) for store in _keyed(optimizer)]
+
+    def read(values: Any) -> np.ndarray:
+        for snapshot in snapshots:
+            values = snapshot.of(values)
+        return values.numpy()
+
     entries[BY_NAME] = np.ones((), np.uint8)
     for key, shards in variables_by_entry(optimizer).items():
         values = list(map(read, shards))
         entries[key] = values[0] if len(values) == 1 else np.concatenate(values)
 
 
-def load(optimizer: Any, entries: Any, on_loaded: Callable[[list[Any]], None]) -> None:
-    """Loads a file that has `BY_NAME`, and passes the variables that it wrote to `on_loaded`."""
+def load(optimizer: Any, entries: Any) -> None:
+    """Loads a file that has `BY_NAME`."""
     wanted, saved = variables_by_entry(optimizer), set(entries.keys()) - {BY_NAME}
     if _kinds(wanted) != _kinds(saved):
         # Keras does the same, in the same words, for a file with another number of variables.
@@ -66,7 +73,9 @@ def load(optimizer: Any, entries: Any, on_loaded: Callable[[list[Any]], None]) -
         )
         if not keras_files.skipping_mismatches():
             break
-    on_loaded(loaded)
+    for store in _keyed(optimizer):  # whose rows may have moved to other shards
+        if {id(own[0]) for own in store.slots(optimizer).values()} <= set(map(id, loaded)):
+            store.keys.files.restoration(entries).slots_are_loaded(optimizer)
     if not errors:
         return
     problem = f"The state of optimizer '{optimizer.name}' does not fit: {' '.join(errors)}"
@@ -77,6 +86,12 @@ def load(optimizer: Any, entries: Any, on_loaded: Callable[[list[Any]], None]) -
         )
     # After an error, Keras would try again under another path, and report that it loaded nothing.
     warnings.warn(f"{problem} The rest of its state was loaded.", stacklevel=2)
+
+
+def _keyed(optimizer: Any) -> list[Any]:
+    """The stores with keys for which the optimizer has state."""
+    stores = dict.fromkeys(map(store_of, optimizer.known_variables()))
+    return [x for x in stores if x and x.keys is not None and optimizer in x.keys.rows.slots]
 
 
 def _slots_of_skipped_tables(optimizer: Any) -> set[int]:

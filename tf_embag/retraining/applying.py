@@ -21,7 +21,8 @@ from tf_embag._internals import (
 from tf_embag._weak import ByIdentity
 from tf_embag.backends import library
 from tf_embag.keys.map_state import MapState
-from tf_embag.retraining import layer_weights, log_files, naming
+from tf_embag.layers import inventory
+from tf_embag.retraining import layer_weights, log_files
 from tf_embag.retraining.contents import Contents, LayerContents, TableContents
 from tf_embag.tables.optimizer_state import built_optimizer
 
@@ -96,7 +97,7 @@ def _contents_of(target: Any, optimizer: Any) -> Contents:
     if not isinstance(optimizer, keras.optimizers.Optimizer | None):
         raise TypeError(f"optimizer must be a Keras optimizer or None; got {optimizer!r}.")
     if isinstance(target, keras.Layer):
-        naming.check_built(target, "target")
+        inventory.check_built(target, "target")
         return Contents.of_model(target)
     if not hasattr(target, "signatures"):
         raise TypeError(
@@ -304,8 +305,6 @@ def _block_write(
     def write_values() -> None:
         for array, new in arrays:
             array.write(rows, new)
-        if table.store is not None:
-            table.store.changes.note_rows(rows)
 
     size = rows.nbytes + sum(new.nbytes for _, new in arrays)
     if table.key_map is None or entries is None:

@@ -17,10 +17,11 @@ import tensorflow as tf
 from tf_embag._internals import (
     keras_weights,
 )
+from tf_embag.distribute.rows import in_blocks
 from tf_embag.keys import layout
-from tf_embag.retraining import log_files, naming
+from tf_embag.layers import inventory
+from tf_embag.retraining import log_files
 from tf_embag.retraining.contents import Contents, TableContents
-from tf_embag.retraining.rows import in_blocks
 from tf_embag.tables.optimizer_state import built_optimizer
 
 
@@ -48,7 +49,7 @@ class ChangeLog:
     def __init__(
         self, model: keras.Layer, folder: str | os.PathLike[str], *, optimizer: Any = False
     ) -> None:
-        naming.check_built(model, "model")
+        inventory.check_built(model, "model")
         if not isinstance(optimizer, bool | keras.optimizers.Optimizer):
             raise TypeError(f"optimizer must be True, False or an optimizer; got {optimizer!r}.")
         self.model, self.folder = model, log_files.checked_folder(folder)
@@ -119,12 +120,6 @@ class ChangeLog:
                 f"optimizer=True saves the optimizer of a compiled model, and '{self.model.name}' "
                 "has none. Compile it first, or pass the optimizer itself."
             )
-        for name, table in contents.tables.items():
-            if table.store is not None and not table.store.weights:
-                raise ValueError(
-                    f"Table '{name}' is on a TPU embedding engine, whose optimizer state a change "
-                    "log cannot read. Pass optimizer=False, and use tf_embag.checkpoint to resume."
-                )
         contents.add_training_state(self.model, optimizer)
         return contents
 

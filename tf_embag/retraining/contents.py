@@ -16,13 +16,11 @@ from tf_embag._internals import (
     keras_weights,
     tf_variables,
 )
+from tf_embag.distribute.rows import Rows, VariableRows
 from tf_embag.keys.key_map import KeyMap
-from tf_embag.keys.settings import Keys
-from tf_embag.layers import Tokenizer
-from tf_embag.retraining import layer_weights, naming
-from tf_embag.retraining.rows import Rows, VariableRows, rows_of
+from tf_embag.layers import Tokenizer, inventory
+from tf_embag.retraining import layer_weights
 from tf_embag.tables import optimizer_state
-from tf_embag.tables.keyed_store import KeyedStore
 from tf_embag.tables.store import Store
 
 _DESCRIPTION_VERSION = 1
@@ -58,14 +56,14 @@ class Contents:
 
     @classmethod
     def of_model(cls, model: keras.Layer) -> Contents:
-        tables = {name: _table(store) for name, store in naming.stores_of(model).items()}
-        layers = naming.layers_of(model)
-        owners = [(layer, own) for layer in layers if (own := naming.other_weights(layer))]
-        weights = naming.numbered(
+        tables = {name: _table(store) for name, store in inventory.stores_of(model).items()}
+        layers = inventory.layers_of(model)
+        owners = [(layer, own) for layer in layers if (own := inventory.other_weights(layer))]
+        weights = inventory.numbered(
             (type(one).__name__, LayerContents(_names(own), own, layer_weights.recipe(one), one))
             for one, own in owners
         )
-        for name, weight in naming.position_weights_of(model).items():
+        for name, weight in inventory.position_weights_of(model).items():
             weights[name] = LayerContents([weight.name], [weight])
         tokenizers = [one for one in layers if isinstance(one, Tokenizer)]
         return cls(tables, weights, lambda: list(map(_digest, tokenizers)))
@@ -116,12 +114,10 @@ class Contents:
         taken: set[int] = set()
         for name, table in self.tables.items():
             assert table.store is not None
-            for slot, shards in table.store.slots(optimizer).items():
-                if shards[0].shape[:1] == table.store.weights[0].shape[:1]:
-                    table.slots[slot] = VariableRows(shards)
-                else:
-                    self.training[f"{name}/{slot}"] = shards[0]
-                taken.update(map(id, shards))
+            state = table.store.state(optimizer)
+            table.slots |= state.slots
+            self.training |= {f"{name}/{slot}": one for slot, one in state.other_slots.items()}
+            taken.update(id(one) for own in table.store.slots(optimizer).values() for one in own)
         for name, layer in self.layers.items():
             for i, weight in enumerate(layer.variables):
                 if (own := optimizer_state.optimizer_of(weight, optimizer)) is not None:
@@ -129,9 +125,9 @@ class Contents:
                         self.training[f"{name}/{i}/{slot}"] = variable
                         taken.add(id(variable))
         rest = [variable for variable in optimizer.variables if id(variable) not in taken]
-        self.training |= naming.numbered(("optimizer", variable) for variable in rest)
-        seeds = (x for layer in naming.layers_of(model) for x in keras_layers.own_seeds(layer))
-        self.training |= naming.numbered(("seed", variable) for variable in seeds)
+        self.training |= inventory.numbered(("optimizer", variable) for variable in rest)
+        seeds = (x for layer in inventory.layers_of(model) for x in keras_layers.own_seeds(layer))
+        self.training |= inventory.numbered(("seed", variable) for variable in seeds)
 
     def training_form(self) -> dict[str, list[int]]:
         """The shape of every piece of training state."""
@@ -141,17 +137,9 @@ class Contents:
         return {name: list(one.shape) for name, one in (slots | self.training).items()}
 
 
-def keys_of(store: Store) -> str | None:
-    """How a table finds its rows, in the words of its argument."""
-    keys = store.table.keys
-    return f"Keys(oov_buckets={keys.oov_buckets})" if isinstance(keys, Keys) else keys
-
-
 def _table(store: Store) -> TableContents:
-    table = store.table
-    form = {"rows": table.input_dim, "width": table.output_dim, "keys": keys_of(store)}
-    key_map = store.key_map if isinstance(store, KeyedStore) else None
-    return TableContents(rows_of(store), form, store.quantized, key_map, store)
+    state = store.state()
+    return TableContents(state.rows, state.form, state.quantized, state.key_map, store)
 
 
 def _names(weights: Sequence[keras.Variable]) -> list[str]:

@@ -20,14 +20,13 @@ from tf_embag._internals import (
     keras_layers,
     keras_optimizers,
 )
+from tf_embag.distribute.rows import Rows, VariableRows
 from tf_embag.keys.map_state import MapState
-from tf_embag.layers import Tokenizer
+from tf_embag.layers import Tokenizer, inventory
 from tf_embag.layers.base import BagLayer
 from tf_embag.optimizers import saving as optimizer_files
 from tf_embag.optimizers.split import Split
-from tf_embag.retraining import naming
-from tf_embag.retraining.rows import Rows, VariableRows, rows_of
-from tf_embag.tables import key_saving, outline
+from tf_embag.tables import keras_entries, outline
 from tf_embag.tables.store import Store
 
 _CONFIG, _WEIGHTS = "config.json", "model.weights.h5"
@@ -40,10 +39,10 @@ class EarlierModel:
         self.model = model
 
     def table(self, store: Store) -> Rows:
-        return rows_of(store)
+        return store.rows()
 
     def keys(self, store: Any) -> MapState:
-        return store.key_map.state()
+        return store.keys.key_map.state()
 
     def slot(self, shards: Sequence[Any]) -> Rows:
         return VariableRows(shards)
@@ -82,7 +81,7 @@ class _EarlierFile(EarlierModel):
         return Rows(self._entries[id(store)].dataset(store.file_key))
 
     def keys(self, store: Any) -> MapState:
-        return key_saving.read_map(self._entries[id(store)], store.file_key)
+        return keras_entries.read_map(self._entries[id(store)], store)
 
     def slot(self, shards: Sequence[Any]) -> Rows:
         return Rows(self._saved[id(shards[0])])
@@ -170,17 +169,17 @@ def _child(group: h5py.Group, name: str) -> Any:
 def opened(source: Any, like: keras.Layer, custom_objects: Any) -> Iterator[EarlierModel]:
     """`like` lends its own classes, so that a model's classes need not be registered."""
     if not isinstance(source, str | os.PathLike):
-        naming.check_built(source, "source, unless it is the path of a .keras file,")
+        inventory.check_built(source, "source, unless it is the path of a .keras file,")
         yield EarlierModel(source)
         return
-    classes = [type(layer) for layer in naming.layers_of(like)]
+    classes = [type(layer) for layer in inventory.layers_of(like)]
     own = {x.__name__: x for x in classes if x.__module__.partition(".")[0] != "keras"}
     # HDF5 seeks all over its file, which a member of an archive cannot do quickly.
     with tempfile.TemporaryDirectory(prefix="tf_embag-") as scratch:
         config = _unpack(os.fspath(source), scratch)
         with outline.outlining():
             model = keras_files.model_from_config(config, own | dict(custom_objects or {}))
-            naming.check_built(model, "The saved model")
+            inventory.check_built(model, "The saved model")
         with h5py.File(os.path.join(scratch, _WEIGHTS), "r") as file:
             yield _EarlierFile(model, file)
 

@@ -11,8 +11,8 @@ from tf_embag._internals import (
     keras_optimizers,
 )
 from tf_embag.distribute import shards
+from tf_embag.distribute.rows import VariableRows, in_blocks
 from tf_embag.retraining.earlier_model import EarlierModel
-from tf_embag.retraining.rows import VariableRows, in_blocks
 from tf_embag.retraining.table_moves import TableMove
 from tf_embag.tables.optimizer_state import inner_optimizers, optimizer_of, slots_of
 
@@ -96,6 +96,6 @@ def _counts(optimizer: Any) -> list[Any]:
     inner = inner_optimizers(optimizer)
     others = [variable for one in inner for variable in one.variables]
     for weight in [] if inner else keras_optimizers.trained_by(optimizer):
-        others += keras_optimizers.slots_of(optimizer, weight).values()
+        others += [own[0] for own in slots_of([weight], optimizer).values()]
     taken = set(map(id, others))
     return [x for x in optimizer.variables if id(x) not in taken and x.name != "learning_rate"]

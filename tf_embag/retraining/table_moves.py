@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from tf_embag import quantization
+from tf_embag.distribute.rows import Rows, in_blocks
 from tf_embag.retraining.earlier_model import EarlierModel
-from tf_embag.retraining.rows import Rows, in_blocks, rows_of
-from tf_embag.tables.keyed_store import KeyedStore
 from tf_embag.tables.store import Store
 
 
@@ -26,23 +25,21 @@ class TableMove:
             )
         # The old row of each new row, or -1. With None, each row keeps its number.
         self._old_rows = None if remap is None else self._checked(remap)
-        self._keys = source.keys(old) if isinstance(new, KeyedStore) else None
+        self._keys = source.keys(old) if new.keys else None
 
     def copy_table(self) -> None:
-        if self._keys is not None and isinstance(self.new, KeyedStore):
-            if len(self.new.key_map):  # its optimizer state must not pass to the source's keys
-                self.new.key_map.remove_all()
-            self._old_rows = self.new.key_map.take_over(self._keys)
+        if self._keys is not None and self.new.keys:
+            if len(self.new.keys.key_map):  # its optimizer state must not pass to the source's keys
+                self.new.keys.key_map.remove_all()
+            self._old_rows = self.new.keys.key_map.take_over(self._keys)
             # Later keys draw their rows from these, as they would have in the old table.
             if _initializer(self.new) == _initializer(self.old) and not self.old.quantized:
-                self.new.key_map.set_samples(self._keys.samples)
+                self.new.keys.key_map.set_samples(self._keys.samples)
         mode, width = self.old.quantized, self.new.table.output_dim
         if mode is None or mode == self.new.quantized:
-            self.copy(rows_of(self.new), self._values)
+            self.copy(self.new.rows(), self._values)
         else:
-            self.copy(
-                rows_of(self.new), self._values, lambda x: quantization.unpack(x, mode, width)
-            )
+            self.copy(self.new.rows(), self._values, lambda x: quantization.unpack(x, mode, width))
         self.new.changes.note_all()
 
     def copy(self, new: Rows, old: Rows, convert: Callable[[Any], Any] = np.asarray) -> None:
@@ -104,7 +101,7 @@ class TableMove:
 
 
 def _kind(store: Store) -> str:
-    return "Keys" if isinstance(store, KeyedStore) else "hashed keys" if store.table.keys else "ids"
+    return "Keys" if store.keys else "hashed keys" if store.table.keys else "ids"
 
 
 def _initializer(store: Store) -> Any:

@@ -16,9 +16,9 @@ from tf_embag._internals import (
     keras_files,
     keras_layers,
 )
-from tf_embag.layers import Tokenizer
+from tf_embag.layers import Tokenizer, inventory
 from tf_embag.layers.base import BagLayer
-from tf_embag.retraining import earlier_model, layer_weights, naming
+from tf_embag.retraining import earlier_model, layer_weights
 from tf_embag.retraining.state_moves import StateMove
 from tf_embag.retraining.table_moves import TableMove
 from tf_embag.tables.optimizer_state import built_optimizer
@@ -72,7 +72,7 @@ def warm_start(
     Raises:
         ValueError: A table has another width, or would lose rows. Nothing has been written then.
     """
-    naming.check_built(model, "model")
+    inventory.check_built(model, "model")
     if not isinstance(remap, Mapping | None):
         raise TypeError(f"remap must be a dict by table name; got a {type(remap).__name__}.")
     if not tf.executing_eagerly():
@@ -86,7 +86,7 @@ def warm_start(
             table.copy_table()
         for weight, old_weight in pairs:
             weight.assign(tf.cast(old.value(old_weight), weight.dtype))
-        for layer in naming.layers_of(model):
+        for layer in inventory.layers_of(model):
             layer_weights.finish_loading(layer)
         state.start_averages()
         for table in tables:
@@ -115,7 +115,7 @@ def _match_tables(
     remap: dict[str, Any],
     report: WarmStartReport,
 ) -> list[TableMove]:
-    new, old = naming.stores_of(model), naming.stores_of(source.model)
+    new, old = inventory.stores_of(model), inventory.stores_of(source.model)
     moves, matched = [], [name for name in new if name in old]
     for name, store in new.items():
         # An unnamed layer is known to its user by the name that Keras gave it.
@@ -157,9 +157,9 @@ def _match_weights(
 
 
 def _weights_by_place(model: keras.Layer) -> dict[Any, Any]:
-    weights: dict[Any, Any] = dict(naming.position_weights_of(model))
+    weights: dict[Any, Any] = dict(inventory.position_weights_of(model))
     for path, layer in _layers_by_path(model).items():
-        weights |= {(path, i): weight for i, weight in enumerate(naming.other_weights(layer))}
+        weights |= {(path, i): weight for i, weight in enumerate(inventory.other_weights(layer))}
     return weights
 
 

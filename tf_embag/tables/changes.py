@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_embag._internals import (
-    keras_optimizers,
-    keras_weights,
-)
+from tf_embag._internals import keras_optimizers
 from tf_embag.backends.marks import RowMarks
 from tf_embag.distribute import replicas
+from tf_embag.tables.claims import Claims
 
 
-class Changes(keras_weights.WeightWatcher):
+class Changes:
     """A store's record of its writers.
 
-    The backends mark the rows that they write. Any other writer counts as a change of every row.
+    The backends mark the rows that they write. Any other writer counts as a change of every row,
+    and so does all training that no row optimizer has claimed.
     """
 
-    def __init__(self, rows: int) -> None:
-        self.rows = rows
+    def __init__(self, rows: int, claims: Claims, trainable: Callable[[], bool]) -> None:
+        self.rows, self._claims, self._trainable = rows, claims, trainable
+        self.assignments = 0  # how often the whole table has been overwritten
         self._marks: list[RowMarks] = []  # one for each shard; without them, every row has changed
         self._readers: weakref.WeakSet[ChangeReader] = weakref.WeakSet()
         self._watching = False
@@ -34,9 +33,8 @@ class Changes(keras_weights.WeightWatcher):
         self._counters: dict[int, tuple[Any, int | None]] = {}
         self.lock = threading.RLock()
 
-    def follow(self, weights: Sequence[keras.Variable]) -> None:
-        """Makes `weights` the table's shards."""
-        variables = [keras_weights.unwrap(weight) for weight in weights]
+    def follow(self, variables: Sequence[Any]) -> None:
+        """Makes `variables` the table's shards."""
         with self.lock:
             self._watch(False)
             self._marks = []
@@ -45,8 +43,6 @@ class Changes(keras_weights.WeightWatcher):
                 # Replicas make the same writes, so the first copy speaks for all.
                 self._marks = [RowMarks(replicas.copies_of(one)[0]) for one in variables]
             self._watch(bool(self._readers))
-        for weight in weights:
-            keras_weights.watch_weight(weight, self)
         self.note_all()
 
     def reader(self) -> ChangeReader:
@@ -75,12 +71,11 @@ class Changes(keras_weights.WeightWatcher):
         with self.lock:
             self._counters.setdefault(id(counter), (counter, None))
 
-    def on_assign(self) -> None:
+    def note_assignment(self) -> None:
+        self.assignments += 1
         self.note_all()
-
-    def on_apply(self, optimizer: Any, constrained: bool) -> None:
-        if constrained or not isinstance(optimizer, keras_optimizers.OptimizerHooks):
-            self.note_unmarked_step(optimizer)
+        if not (tf.executing_eagerly() or self._claims.at_work):
+            self._claims.note_other_writer()
 
     def flags(self) -> list[tf.Variable]:
         """The variables in which portable graphs mark rows."""
@@ -95,7 +90,7 @@ class Changes(keras_weights.WeightWatcher):
                     self.note_all()
             if self._marks:
                 self._hand_out(np.packbits(np.concatenate([one.take() for one in self._marks])))
-            else:
+            if not (self._claims.have_held(self._trainable()) and self._marks):
                 self.note_all()
 
     def release(self, reader: ChangeReader) -> None:

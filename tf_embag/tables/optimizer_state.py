@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -65,13 +66,25 @@ def optimizer_of(weight: Any, optimizer: Any) -> Any:
 
 def slots_of(weights: Sequence[Any], optimizer: Any) -> Slots:
     """The state that an optimizer without inner ones keeps for a weight, or a table's shards."""
-    found = [keras_optimizers.slots_of(optimizer, weight) for weight in weights]
+    found = [_slots_of_one(weight, optimizer) for weight in weights]
     slots = {name: [own[name] for own in found] for name in found[0]}
     if len(weights) == 1:
         return slots
     # State without an entry for each row, such as Adafactor's for the columns, cannot be joined.
     rows = [weight.shape[:1] for weight in weights]
     return {name: own for name, own in slots.items() if [x.shape[:1] for x in own] == rows}
+
+
+def _slots_of_one(weight: Any, optimizer: Any) -> dict[str, keras.Variable]:
+    if isinstance(optimizer, keras_optimizers.OptimizerHooks):
+        return optimizer.slots_for(weight)
+    # Keras names a slot after its weight's path, and then after its kind.
+    prefix = re.sub("[/:]", "_", getattr(weight, "path", weight.name)) + "_"
+    slots: dict[str, keras.Variable] = {}
+    for attribute, slot in keras_optimizers.variables_in_parallel(optimizer, weight).items():
+        kind = slot.name.removeprefix(prefix)
+        slots[attribute if kind == slot.name or kind in slots else kind] = slot
+    return slots
 
 
 class SavedState(NamedTuple):

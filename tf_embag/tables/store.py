@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import keras
 import numpy as np
+import tensorflow as tf
 
+from tf_embag._internals import keras_optimizers, keras_weights
 from tf_embag._weak import ByIdentity
 from tf_embag.backends.source import Source
+from tf_embag.distribute.rows import Rows, VariableRows
+from tf_embag.keys.keyed_rows import Slot
 from tf_embag.keys.table_keys import TableKeys
 from tf_embag.quantization import row_bytes
 from tf_embag.tables import optimizer_state
 from tf_embag.tables.changes import Changes
+from tf_embag.tables.claims import Claims
+from tf_embag.tables.placement import Placement
+from tf_embag.tables.state import TableState, form_of
 from tf_embag.tables.table import Table
 
 
@@ -24,27 +32,39 @@ class Store:
     Attributes:
         table: The description.
         weight_name: What the layer and its files call the table.
-        weights: The Keras weights that hold the rows: one, one for each shard, or none.
+        placement: Where the rows are.
+        weights: The Keras weights that hold the rows: one, or one for each shard.
+        variables: Their TensorFlow variables. On an embedding engine, both lists are empty.
         quantized: `"int8"`, `"int4"`, or None for floats.
+        keys: Which key has which row, for a table with `Keys`.
+        claims: Whether row optimizers are all that trains the table.
         changes: Which rows have changed.
         skipped: Whether the last Keras file that the layer read had no rows that fit this table.
     """
 
     def __init__(self, table: Table, weight_name: str, quantized: str | None = None) -> None:
         self.table, self.weight_name, self.quantized = table, weight_name, quantized
+        self.placement = Placement()
         self.weights: Sequence[keras.Variable] = ()
-        self.changes = Changes(table.input_dim)
-        self.skipped = False
+        self.variables: Sequence[Any] = ()
         self.keys: TableKeys | None = None
+        self.claims = Claims()
+        self.changes = Changes(table.input_dim, self.claims, lambda: self.trainable)
+        self.skipped = False
 
     @property
-    def variable(self) -> Any:
-        """What users get as `layer.embeddings`."""
+    def embeddings(self) -> Any:
+        """The table as one variable of floats, for users."""
         raise NotImplementedError
 
     @property
     def trainable(self) -> bool:
         return any(weight.trainable for weight in self.weights)
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        for weight in self.weights:
+            weight.trainable = value and not self.quantized
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -54,6 +74,21 @@ class Store:
 
     def source(self) -> Source:
         """The table as a backend reads it."""
+        raise NotImplementedError
+
+    def state(self, optimizer: Any = None) -> TableState:
+        """All that makes up the table and, with a built optimizer, its state there."""
+        key_map = None if self.keys is None else self.keys.key_map
+        state = TableState(form_of(self.table), self.quantized, self.rows(), key_map)
+        for name, parts in self.slots(optimizer).items():
+            if parts[0].shape[:1] == self.weights[0].shape[:1]:
+                state.slots[name] = VariableRows(parts)
+            else:
+                state.other_slots[name] = parts[0]
+        return state
+
+    def rows(self) -> Rows:
+        """Reads and writes any rows. What it writes counts as changed."""
         raise NotImplementedError
 
     def read(self) -> np.ndarray:
@@ -83,6 +118,31 @@ class Store:
         own = self.optimizer_of(optimizer)
         return {} if own is None else optimizer_state.slots_of(self.weights, own)
 
+    def add_slot(self, optimizer: Any, weight: Any, name: str, slot: Any, initializer: Any) -> None:
+        """A row optimizer has made state for one of the weights."""
+        if self.keys is not None:
+            with tf.init_scope():  # `fit` may build the optimizer while it traces the step
+                first = float(keras.initializers.get(initializer)((), dtype="float64"))
+            self.keys.rows.slots.setdefault(optimizer, {})[self._shard_of(weight), name] = Slot(
+                keras_weights.unwrap(slot),
+                None if name == "average" else first,
+                pending=name == "gradient_accumulator",
+            )
+
+    def updating(self, weight: Any) -> contextlib.AbstractContextManager[None]:
+        """Goes around each update of one of the weights by a row optimizer."""
+        if self.keys is None:
+            return contextlib.nullcontext()
+        return self.keys.updates.ending_step(self._shard_of(weight))
+
+    def on_other_optimizer(self) -> Callable[[Any], NoReturn] | None:
+        """Something other than a row optimizer may have updated the table.
+
+        Returns a constraint that refuses it, if the table cannot be trained in that way.
+        """
+        self.claims.note_other_writer()
+        return None if self.keys is None else self._refuse_optimizer
+
     def check_values(self, values: Any) -> np.ndarray:
         """`values` as an array, if they can be written."""
         array = np.asarray(values)
@@ -93,6 +153,14 @@ class Store:
                 f"Table '{self.table.name}' takes {'uint8' if self.quantized else 'floats'} of "
                 f"shape {self.shape}; got {array.dtype} of shape {array.shape}."
             )
+        if self.keys is not None and not len(self.keys.key_map):
+            shared = self.keys.key_map.shared_rows
+            if not np.array_equal(array[shared:], self.read()[shared:]):
+                raise ValueError(
+                    f"Table '{self.table.name}' has keys=Keys(...) and holds no key yet, so these "
+                    "rows would be drawn anew as keys take them. Give each key its vector with "
+                    "key_map.assign(keys, vectors), or copy rows and keys with set_weights."
+                )
         return array
 
     @property
@@ -100,25 +168,19 @@ class Store:
         # By name, since by position tables of one shape would swap silently when reordered.
         return f"table_{self.weight_name}"
 
-    def file_keys(self) -> list[str]:
-        """The entries that `save` writes."""
-        return [self.file_key]
+    def _shard_of(self, weight: Any) -> int:
+        return [id(one) for one in self.weights].index(id(weight))
 
-    def save(self, entries: Any) -> None:
-        """Writes to the layer's entries in a Keras file."""
-        entries[self.file_key] = self.read()
-
-    def check_saved(self, entries: Any) -> None:
-        saved = entries[self.file_key]
-        if tuple(saved.shape) != self.shape or (saved.dtype == np.uint8) != bool(self.quantized):
-            raise ValueError(
-                f"Table '{self.table.name}' is {'uint8' if self.quantized else 'floats'} "
-                f"{self.shape}, but the file holds {saved.dtype} {saved.shape}. Build the layer "
-                "with the sizes, and the quantization, that it was saved with."
-            )
-
-    def load(self, entries: Any) -> None:
-        self.write(entries[self.file_key])
+    @tf.autograph.experimental.do_not_convert
+    def _refuse_optimizer(self, weight: Any) -> NoReturn:
+        caller = keras_optimizers.calling_optimizer()
+        raise TypeError(
+            f"Table '{self.table.name}' has keys=Keys(...), and cannot be trained by Keras's own "
+            f"{'optimizers' if caller is None else type(caller).__name__}, which would never end a "
+            "step and would hand one key's state to the next. Use an optimizer from "
+            "tf_embag.optimizers, such as Adagrad or Adam, or give the table one with "
+            "tf_embag.optimizers.Split."
+        )
 
 
 class _Owner(NamedTuple):

@@ -45,10 +45,6 @@ class Table:
         embeddings_constraint: A Keras constraint. It rewrites the whole table at every step.
     """
 
-    # For tables that release 0.1.0 pickled, which lack these.
-    keys: Keys | str | None = None
-    _padding_key: int | None = None
-
     def __init__(
         self,
         name: str,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import keras
@@ -9,14 +10,13 @@ import numpy as np
 import tensorflow as tf
 
 from tf_embag import quantization
-from tf_embag._internals import (
-    keras_layers,
-    keras_weights,
-    tf_variables,
-)
+from tf_embag._internals import keras_layers, keras_weights, tf_variables
 from tf_embag.backends.source import Source
-from tf_embag.distribute import replicas, shards
-from tf_embag.tables import initial_values, optimizer_state, sharded_weights
+from tf_embag.distribute import replicas, row_access, shards
+from tf_embag.distribute.rows import VariableRows
+from tf_embag.keys.settings import Keys
+from tf_embag.keys.table_keys import TableKeys
+from tf_embag.tables import initial_values, optimizer_state, placement, weights
 from tf_embag.tables.store import Store, set_owner
 from tf_embag.tables.table import Table
 
@@ -32,11 +32,15 @@ class VariableStore(Store):
             self._add_floats(layer)
         else:
             self._add_bytes(layer)
+        if isinstance(table.keys, Keys):
+            dtype = table.dtype or layer.variable_dtype
+            samples = initial_values.draw_samples(table, self.variables[0], dtype)
+            self.keys = TableKeys(self, table.keys, samples)
+            self.keys.attach(layer, weight_name)
 
     @property
-    def variable(self) -> Any:
-        """The one weight, or the `ShardedVariable` of them all."""
-        return self._variable
+    def embeddings(self) -> Any:
+        return self._floats if self.quantized else self._whole
 
     def source(self) -> Source:
         table, values = self.table, self._values()
@@ -44,15 +48,18 @@ class VariableStore(Store):
         shape = table.input_dim, table.output_dim
         return Source(table.name, values, table.options, storage, *shape, bool(self.quantized))
 
+    def rows(self) -> VariableRows:
+        return VariableRows(self.variables, self.changes.note_rows)
+
     def read(self) -> np.ndarray:
-        return self._variable.numpy()
+        return self._whole.numpy()
 
     def write(self, values: Any) -> None:
-        if shards.is_served(keras_weights.unwrap(self._variable)):
-            sharded_weights.assign(keras_weights.unwrap(self._variable), values)
+        if self.placement.served:
+            row_access.assign_in_pieces(keras_weights.unwrap(self._whole), values)
+            self.changes.note_assignment()
         else:
-            self._variable.assign(values)
-        self.changes.note_all()
+            self._whole.assign(values)
 
     def pack(self, quantized: str) -> np.ndarray:
         values = self._values()
@@ -74,35 +81,38 @@ class VariableStore(Store):
         for copy in [copy for shard in floats for copy in replicas.copies_of(shard.value)]:
             tf_variables.drop_rows(copy)
 
-    def save(self, entries: Any) -> None:
-        entries[self.file_key] = self._variable if len(self.weights) == 1 else self.read()
+    @functools.cached_property
+    def _floats(self) -> weights.UnpackedTable:
+        return weights.UnpackedTable(self)
 
     def _values(self) -> Any:
         parts = [keras_weights.unwrap(weight) for weight in self.weights]
         if len(parts) == 1:
             return parts[0] if tf.is_tensor(parts[0]) else tf.convert_to_tensor(parts[0])
         # In Keras's stateless scope, tensors stand in for the weights.
-        return tf.concat(parts, 0) if isinstance(parts[0], tf.Tensor) else self._variable
+        return tf.concat(parts, 0) if isinstance(parts[0], tf.Tensor) else self._whole
 
     def _add_floats(self, layer: keras.Layer) -> None:
         table = self.table
         dtype = table.dtype or layer.variable_dtype
         self._add(layer, dtype, table.fresh_initializer(), table.trainable)
-        sharded_weights.regularize_and_constrain(self.weights, table)
-        initial_values.zero_padding_row(table, keras_weights.unwrap(self._variable))
+        weights.regularize_and_constrain(self.weights, table, layer.variable_dtype)
+        initial_values.zero_padding_row(table, keras_weights.unwrap(self._whole))
 
     def _add_bytes(self, layer: keras.Layer) -> None:
         self._add(layer, "uint8", keras.initializers.Zeros(), trainable=False)
 
     def _add(self, layer: keras.Layer, dtype: str, initializer: Any, trainable: bool) -> None:
         draw = initial_values.row_initializer(self.table.name, initializer, self.shape, dtype)
-        whole, self.weights = sharded_weights.add_weights(
-            layer, self.weight_name, self.shape, dtype, trainable, draw
-        )
-        self._variable = self.weights[0] if len(self.weights) == 1 else whole
+        created = placement.create_variable(self.weight_name, self.shape, dtype, draw)
+        self.variables = shards.shards_of(created)
+        self.placement = placement.Placement.of(self.variables)
+        self.weights = weights.add_weights(layer, self.weight_name, self.variables, trainable)
+        whole = len(self.weights) == 1
+        self._whole = self.weights[0] if whole else weights.ShardedTable(self, created.name)
         for weight in self.weights:
             set_owner(weight, self)
-        self.changes.follow(self.weights)
+        self.changes.follow(self.variables)
         optimizer_state.save_by_name(self.weights, self.file_key)
         # tf.train.Checkpoint and SavedModels find a weight only if it is an attribute.
-        setattr(layer, self.file_key, self._variable)
+        setattr(layer, self.file_key, self._whole)

@@ -1,4 +1,4 @@
-"""Names for a model's tables and weights that are the same in every process."""
+"""A model's tables and other weights, under names that are the same in every process."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ import keras
 
 from tf_embag._internals import (
     keras_layers,
+    keras_weights,
 )
-from tf_embag.layers import EmbeddingBag
+from tf_embag.layers.bag import EmbeddingBag
 from tf_embag.layers.base import BagLayer
 from tf_embag.tables.store import Store
 
@@ -53,7 +54,7 @@ def layers_of(model: keras.Layer) -> list[keras.Layer]:
 def stores_of(model: keras.Layer) -> dict[str, Store]:
     """The stores by table name. Keras numbers unnamed layers anew, so those go by their order."""
     pairs = []
-    for layer in _bag_layers(model):
+    for layer in bag_layers(model):
         for name, store in layer.plan().stores.items():
             automatic = keras_layers.to_snake_case(type(layer).__name__)
             unnamed = isinstance(layer, EmbeddingBag) and re.fullmatch(rf"{automatic}_\d+", name)
@@ -63,7 +64,7 @@ def stores_of(model: keras.Layer) -> dict[str, Store]:
 
 def position_weights_of(model: keras.Layer) -> dict[str, keras.Variable]:
     """By feature, so that the order of the features does not matter."""
-    plans = (layer.plan() for layer in _bag_layers(model))
+    plans = (layer.plan() for layer in bag_layers(model))
     return numbered((one.name, one) for plan in plans for one in plan.position_weights.values())
 
 
@@ -73,13 +74,17 @@ def other_weights(layer: keras.Layer) -> list[keras.Variable]:
     if not (isinstance(layer, BagLayer) and layer.built):
         return weights
     plan = layer.plan()
-    taken = [*plan.position_weights.values()]
-    for store in plan.stores.values():
-        taken += [*store.weights, *getattr(store, "map_weights", {}).values()]
-    # An engine's own weights count its steps, and are missing from the same model on a CPU.
-    on_engine = any(not store.weights for store in plan.stores.values())
-    return [] if on_engine else [one for one in weights if not any(one is x for x in taken)]
+    taken = set(map(id, [*plan.position_weights.values(), *plan.stores.weights()]))
+    return [one for one in weights if id(one) not in taken]
 
 
-def _bag_layers(model: keras.Layer) -> list[BagLayer]:
+def exported_variables(model: keras.Layer) -> list[Any]:
+    """The TensorFlow variables that serving needs, which leaves out what keys count in training."""
+    keys = [store.keys for store in stores_of(model).values() if store.keys is not None]
+    derived = {id(one.weight) for one in keys}
+    plain = [keras_weights.unwrap(one) for one in model.variables if id(one) not in derived]
+    return plain + [variable for one in keys for variable in one.key_map.variables().values()]
+
+
+def bag_layers(model: keras.Layer) -> list[BagLayer]:
     return [one for one in layers_of(model) if isinstance(one, BagLayer) and one.built]

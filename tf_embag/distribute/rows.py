@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ from tf_embag._internals import (
     keras_weights,
 )
 from tf_embag.distribute import row_access
-from tf_embag.tables.store import Store
 
 # The most that is held, or sent to a server, at once. From 32 MiB, malloc maps new pages each time.
 BLOCK_BYTES = 30 * 2**20
@@ -20,6 +19,8 @@ BLOCK_BYTES = 30 * 2**20
 
 class Rows:
     """An array, or a dataset in a file, whose first axis runs over a table's rows."""
+
+    shards: Sequence[Any] = ()  # the variables that hold them, if any do
 
     def __init__(self, values: Any) -> None:
         self._values = values
@@ -44,7 +45,10 @@ class Rows:
 class VariableRows(Rows):
     """A variable, or a table's shards. A row is written at one instant, in every replica."""
 
-    def __init__(self, shards: Sequence[Any]) -> None:
+    def __init__(
+        self, shards: Sequence[Any], on_write: Callable[[np.ndarray], None] = lambda rows: None
+    ) -> None:
+        self._on_write = on_write
         self.shards = [keras_weights.unwrap(shard) for shard in shards]
         self._starts = np.cumsum([0, *(shard.shape[0] for shard in self.shards)])
         self.shape = (int(self._starts[-1]), *self.shards[0].shape[1:])
@@ -58,6 +62,7 @@ class VariableRows(Rows):
         values = values.astype(self.dtype, copy=False)
         for shard, own, places in self._by_shard(rows):
             row_access.write_rows([(shard, tf.constant(values[places]))], tf.constant(own))
+        self._on_write(rows)
 
     def _by_shard(self, rows: np.ndarray) -> Iterator[tuple[Any, np.ndarray, Any]]:
         """Each shard that has some of `rows`, its numbers for them, and their places in `rows`."""
@@ -67,30 +72,6 @@ class VariableRows(Rows):
         for shard, start, stop in zip(self.shards, self._starts, self._starts[1:], strict=False):
             if len(places := np.flatnonzero((rows >= start) & (rows < stop))):
                 yield shard, rows[places] - start, places
-
-
-class _WholeRows(Rows):
-    """A table on a TPU's embedding engine, which is read and written whole."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._held: np.ndarray | None = None
-        self.shape, self.dtype = store.shape, np.dtype(np.float32)
-
-    @property
-    def _values(self) -> np.ndarray:
-        if self._held is None:
-            self._held = np.array(self._store.read())
-        return self._held
-
-    def flush(self) -> None:
-        if self._held is not None:
-            self._store.write(self._held)
-        self._held = None
-
-
-def rows_of(store: Store) -> Rows:
-    return VariableRows(store.weights) if store.weights else _WholeRows(store)
 
 
 def in_blocks(rows: np.ndarray | None, arrays: Sequence[Rows]) -> Iterator[np.ndarray]:

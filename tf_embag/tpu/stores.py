@@ -1,15 +1,19 @@
-"""A layer's plan and stores when its tables are on an embedding engine."""
+"""The stores of tables that are on a TPU's embedding engine."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+import keras
 import numpy as np
 
 from tf_embag.backends.source import Source
+from tf_embag.distribute.rows import Rows
+from tf_embag.tables.placement import Placement
+from tf_embag.tables.state import TableState
 from tf_embag.tables.store import Store
-from tf_embag.tables.store_set import StoreSet
+from tf_embag.tables.store_set import CheckpointParts, StoreSet
 from tf_embag.tables.table import Table
 from tf_embag.tpu.executor import Engine
 from tf_embag.tpu.tables import EngineTables
@@ -18,10 +22,10 @@ from tf_embag.tpu.tables import EngineTables
 class EngineStore(Store):
     def __init__(self, engine: EngineTables, table: Table, weight_name: str) -> None:
         super().__init__(table, weight_name)
-        self._engine = engine
+        self._engine, self.placement = engine, Placement(on_engine=True)
 
     @property
-    def variable(self) -> NoReturn:
+    def embeddings(self) -> NoReturn:
         raise ValueError(
             f"Table '{self.table.name}' is on the TPU embedding engine, so it has no Keras "
             "variable. Use the layer's get_tables() and set_tables()."
@@ -31,6 +35,18 @@ class EngineStore(Store):
         table, engine = self.table, Engine(self._engine)
         shape = table.input_dim, table.output_dim
         return Source(table.name, None, table.options, "float32", *shape, executor=engine)
+
+    def rows(self) -> Rows:
+        return _CopiedRows(self)
+
+    def state(self, optimizer: Any = None) -> TableState:
+        if optimizer is not None:
+            raise ValueError(
+                f"Table '{self.table.name}' is on a TPU embedding engine, whose optimizer state a "
+                "change log cannot read. Pass optimizer=False, and use tf_embag.checkpoint to "
+                "resume."
+            )
+        return super().state()
 
     def read(self) -> np.ndarray:
         return self._engine.read()[self.table.name]
@@ -54,11 +70,16 @@ class EngineStoreSet(StoreSet):
         super().__init__({n: EngineStore(engine, table, weight_names[n]) for n, table in tables})
         self.engine = engine
 
+    def weights(self) -> list[keras.Variable]:
+        return [self.engine.layer.engine_anchor, self.engine.layer.engine_steps]
+
     def read(self) -> dict[str, np.ndarray]:
         return self.engine.read()
 
     def write(self, tables: Mapping[str, np.ndarray]) -> None:
         self.engine.write(tables.items())
+        for name in tables:
+            self[name].changes.note_assignment()
 
     def save(self, entries: Any) -> None:
         for name, values in self.read().items():
@@ -67,5 +88,25 @@ class EngineStoreSet(StoreSet):
     def load(self, entries: Any, names: Sequence[str]) -> None:
         self.write({name: self[name].check_values(entries[self[name].file_key]) for name in names})
 
-    def state_outside_weights(self) -> list[Any]:
-        return [self.engine.embedding]
+    def checkpoint_parts(self, optimizer: Any) -> CheckpointParts:
+        return CheckpointParts({"engines": [self.engine.embedding]}, [])
+
+
+class _CopiedRows(Rows):
+    """The engine reads and writes only whole tables, so a copy is held until `flush`."""
+
+    def __init__(self, store: EngineStore) -> None:
+        self._store = store
+        self._held: np.ndarray | None = None
+        self.shape, self.dtype = store.shape, np.dtype(np.float32)
+
+    @property
+    def _values(self) -> np.ndarray:
+        if self._held is None:
+            self._held = np.array(self._store.read())
+        return self._held
+
+    def flush(self) -> None:
+        if self._held is not None:
+            self._store.write(self._held)
+        self._held = None

@@ -1,0 +1,64 @@
+"""The updates of a keyed table, each of which ends the step that a lookup began."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tf_embag._internals import tf_functions
+from tf_embag.backends import library
+from tf_embag.keys import ops as native
+from tf_embag.keys.key_map import KeyMap
+from tf_embag.keys.keyed_rows import KeyedRows
+
+
+class Updates:
+    def __init__(self, key_map: KeyMap, rows: KeyedRows) -> None:
+        self._key_map, self._rows = key_map, rows
+        # Whether some call of the layer trained: in each traced function that calls it, among the
+        # eager calls since the last update (None without any), and ever.
+        self._in_trace: weakref.WeakKeyDictionary[tf.Graph, bool] = weakref.WeakKeyDictionary()
+        self._eagerly: bool | None = None
+        self._ever = False
+        self.taped = False  # whether the last call was recorded for a gradient
+
+    def note_call(self, trains: bool, taped: bool) -> None:
+        self._ever, self.taped = self._ever or trains, taped
+        if graphs := tf_functions.enclosing_graphs():
+            self._in_trace[graphs[-1]] = self._in_trace.get(graphs[-1]) or trains
+        elif trains or taped:
+            self._eagerly = self._eagerly or trains
+
+    def trainer(self) -> Any:
+        """Workers that share a server each have a running step of their own."""
+        return library.ops().embag_trainer(0) if self._rows.store.placement.served else 0
+
+    @contextlib.contextmanager
+    def ending_step(self, shard: int) -> Iterator[None]:
+        """Goes around each update of a shard."""
+        self._check_that_a_call_trained()
+        trainer, ops, own = self.trainer(), library.ops(), self._key_map.shards[shard]
+        handles = native.handles(own.variables)
+        with own.on_device():
+            fresh, abandoned, version = ops.embag_begin_update(*handles, trainer)
+        self._rows.begin_training(shard, fresh)
+        yield
+        wiped = self._rows.wipe(shard, abandoned)
+        with own.on_device(), tf.control_dependencies(wiped):
+            ops.embag_end_step(*handles, abandoned, version, trainer)
+
+    def _check_that_a_call_trained(self) -> None:
+        if graphs := tf_functions.enclosing_graphs():
+            trained = self._in_trace.get(graphs[-1])
+        else:
+            trained, self._eagerly = self._eagerly, None
+        if not (self._ever if trained is None else trained):
+            raise ValueError(
+                f"Table '{self._rows.store.table.name}' is being trained, but its layer was not "
+                "called with training=True, so it would admit no keys. Pass training=True, or give "
+                "your model's call method a `training` argument for fit to set."
+            )
