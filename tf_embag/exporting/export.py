@@ -15,10 +15,10 @@ from tf_embag._arguments import check_choice
 from tf_embag._graphs import PYTHON_OPS, exporting, op_types, watching_lookups
 from tf_embag._internals import (
     keras_layers,
-    tf_functions,
+    tf_saved_models,
 )
 from tf_embag.backends import choice
-from tf_embag.exporting import converting, staging
+from tf_embag.exporting import converting, devices, staging
 from tf_embag.exporting.examples import Roles, parsing_signature
 from tf_embag.exporting.signatures import Signature
 from tf_embag.layers import inventory
@@ -93,29 +93,16 @@ def _write_saved_model(
                 serve = signature.trace(native_checks=True)
         else:
             with exporting("serving"):
-                serve = _by_device(on_cpu=signature.trace(), elsewhere=serve)
+                serve = devices.for_any_device(on_cpu=signature.trace(), elsewhere=serve)
     signatures = {"serving_default": serve}
     if examples:
         signatures["serving_examples"] = parsing_signature(signature, roles, serve)
     root = tf.Module()
     root.state = _state(model, serve)
     root.contents = Contents.of_model(model).describe(root.state)  # for apply_changes
-    staging.write_saved_model(folder, lambda path: tf.saved_model.save(root, path, signatures))
-
-
-def _by_device(on_cpu: Any, elsewhere: Any) -> Any:
-    """XLA has no fused segment ops, so the export holds both graphs.
-
-    TensorFlow drops the other when it optimizes the graph for a device, and XLA compiles the last.
-    """
-
-    def serve(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-        return tf_functions.run_by_device(
-            {"CPU": lambda: on_cpu(*tensors)}, lambda: elsewhere(*tensors)
-        )
-
-    specs = on_cpu.structured_input_signature[0]
-    return tf.function(serve, autograph=False).get_concrete_function(*specs)
+    native = devices.native_variables(serve, root.state) if _has_our_ops(serve.graph) else []
+    with tf_saved_models.loading_on_host(native):
+        staging.write_saved_model(folder, lambda path: tf.saved_model.save(root, path, signatures))
 
 
 def _write_converted(signature: Signature, file: Path, format: str) -> None:

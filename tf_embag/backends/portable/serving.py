@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_embag.backends.portable.exported import Column, Entries, Exported, Sorted, read_rows
+from tf_embag.backends.portable.grouping import index_type
 from tf_embag.backends.portable.screening import refuse_bad_ids
 from tf_embag.backends.source import Source
 from tf_embag.ids.bags import Bags
@@ -25,6 +26,8 @@ class Serving(Exported):
 
     def read_table(self, source: Source) -> tf.Tensor:
         table = source.values
+        if source.storage in PACKED_TYPES:  # a GPU can gather bytes only from a variable
+            return table
         if isinstance(table, tf.Variable):  # a plain read copies it, once any sparse op has run
             table = table.read_value_no_copy()
         return tf.stop_gradient(table) if source.frozen else table
@@ -91,7 +94,8 @@ def _pool_column(column: Column, entries: Entries) -> tf.Tensor:
 
     if in_place and weights is None:
         return reduce(column.table, entries.ids)
-    if in_place:  # the bags are a sparse matrix of weights
+    # The bags are a sparse matrix of weights. A GPU's product takes no more than 2**31 values.
+    if in_place and index_type(source.rows, source.width) == tf.int32:
         shape = tf.stack([tf.cast(entries.count, tf.int64), source.row_count()])
         matrix = tf.SparseTensor(tf.stack([entries.bag, entries.ids], 1), weights, shape)
         pooled = tf.sparse.sparse_dense_matmul(matrix, column.table)
