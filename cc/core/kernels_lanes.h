@@ -74,22 +74,18 @@ EMBAG_INLINE Vector<float, kLanes> LoadFloat16(const char* from) {
   return result;
 }
 
-// Fused where the processor can, as PyTorch's quantized kernels are.
+// `codes` x `scale` + `rest`, fused where the processor can, as in PyTorch's quantized kernels.
 template <int kLanes>
-EMBAG_INLINE Vector<float, kLanes> Dequantize(Vector<int32_t, kLanes> codes, float scale,
-                                              float low) {
+EMBAG_INLINE Vector<float, kLanes> AddScaled(Vector<float, kLanes> rest,
+                                             Vector<int32_t, kLanes> codes, float scale) {
   const auto values = __builtin_convertvector(codes, Vector<float, kLanes>);
 #ifdef __AVX512F__
-  if constexpr (kLanes == 16) {
-    return _mm512_fmadd_ps(values, _mm512_set1_ps(scale), _mm512_set1_ps(low));
-  }
+  if constexpr (kLanes == 16) return _mm512_fmadd_ps(values, _mm512_set1_ps(scale), rest);
 #endif
 #ifdef __AVX2__
-  if constexpr (kLanes == 8) {
-    return _mm256_fmadd_ps(values, _mm256_set1_ps(scale), _mm256_set1_ps(low));
-  }
+  if constexpr (kLanes == 8) return _mm256_fmadd_ps(values, _mm256_set1_ps(scale), rest);
 #endif
-  return values * scale + low;
+  return values * scale + rest;
 }
 
 // The lanes of `values` that the low four bits of `indices` name.
@@ -117,6 +113,10 @@ struct Reader {
   template <int kLanes>
   static constexpr bool kLooksUp = kStorage == Storage::kInt4 && kLanes == 16;
 
+  // Whether a sum takes LoadCodes and the scale, and adds the rows' minimums apart.
+  template <int kLanes>
+  static constexpr bool kScales = kPacked && !kLooksUp<kLanes>;
+
   explicit Reader(const char* row_end) {
     if constexpr (kStorage == Storage::kInt8) {
       scale = LoadBytes<float>(row_end - 8), low = LoadBytes<float>(row_end - 4);
@@ -132,21 +132,28 @@ struct Reader {
       return LoadFloat16<kLanes>(at);
     } else if constexpr (kStorage == Storage::kBfloat16) {
       return Vector<float, kLanes>(Words(LoadWidened<uint16_t, kLanes>(at)) << 16);
-    } else if constexpr (kStorage == Storage::kInt8) {
-      return Dequantize<kLanes>(LoadWidened<uint8_t, kLanes>(at), scale, low);
     } else if constexpr (kLooksUp<kLanes>) {
       // The row has only 16 values, so one register holds them, and the codes pick from it.
       const Vector<int32_t, 16> codes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
       const auto words = Words(Vector<uint64_t, 8>{} + LoadBytes<uint64_t>(at));
-      return Pick(Dequantize<16>(codes, scale, low), words >> Words(codes) / 2 * 4);
-    } else if constexpr (kStorage == Storage::kInt4) {
-      // Each lane shifts its own code out of a word of eight. Reading a whole word is safe, since
-      // the scale and the minimum follow the codes.
-      static constexpr uint32_t kShifts[] = {0, 4, 8, 12, 16, 20, 24, 28};
-      const Words codes = (Words{} + LoadBytes<uint32_t>(at)) >> LoadBytes<Words>(kShifts) & 15;
-      return Dequantize<kLanes>(Vector<int32_t, kLanes>(codes), scale, low);
+      return Pick(AddScaled<16>(Vector<float, 16>{} + low, codes, scale),
+                  words >> Words(codes) / 2 * 4);
     } else {
       return LoadBytes<Vector<A, kLanes>>(at);
+    }
+  }
+
+  template <int kLanes>
+  __attribute__((always_inline)) static Vector<int32_t, kLanes> LoadCodes(const char* at) {
+    if constexpr (kStorage == Storage::kInt8) {
+      return LoadWidened<uint8_t, kLanes>(at);
+    } else {
+      // Each lane shifts its own code out of a word of eight. Reading a whole word is safe, since
+      // the scale and the minimum follow the codes.
+      using Words = Vector<uint32_t, kLanes>;
+      static constexpr uint32_t kShifts[] = {0, 4, 8, 12, 16, 20, 24, 28};
+      const Words codes = (Words{} + LoadBytes<uint32_t>(at)) >> LoadBytes<Words>(kShifts) & 15;
+      return Vector<int32_t, kLanes>(codes);
     }
   }
 

@@ -24,6 +24,7 @@ template <Storage kStorage, bool kWeighted, int kLanes, int kVectors,
 void SumPanel(const SumJob<A>& job, const Panel<A>& panel, int64_t first_bag, int64_t end_bag,
               A* out) {
   using Row = Reader<kStorage>;
+  constexpr bool kScales = Row::template kScales<kLanes>;
   constexpr int kStep = kLanes * Row::kBits / 8;
   constexpr int kLines = (kVectors * kLanes * Row::kBits + 511) / 512;
   const int64_t ahead = panel.rows_ahead;
@@ -36,6 +37,11 @@ void SumPanel(const SumJob<A>& job, const Panel<A>& panel, int64_t first_bag, in
   const int64_t* const rows = job.rows;
   const A* const weights = job.weights;
 
+  const auto row_at = [&](int64_t i)
+                          __attribute__((always_inline)) { return table + rows[i] * row_bytes; };
+  const auto weighted = [&](auto values, int64_t i) __attribute__((always_inline)) {
+    return kWeighted ? values * weights[i] : values;
+  };
   const auto prefetch = [&](int64_t i) __attribute__((always_inline)) {
     const uintptr_t id = rows[i < last_id ? i : last_id];
     const uintptr_t row = reinterpret_cast<uintptr_t>(table) + id * row_bytes;
@@ -51,23 +57,33 @@ void SumPanel(const SumJob<A>& job, const Panel<A>& panel, int64_t first_bag, in
   out += panel.column;
   for (int64_t bag = first_bag; bag < end_bag; ++bag, out += job.stride) {
     if (kLines <= 2) __builtin_prefetch(out + kBagsAhead * job.stride, 1);
+    const int64_t end = job.splits[bag + 1];
+    // The sums start at the first row's minimum, so that a single row is rounded only once.
+    const A first_low = kScales && i < end ? weighted(Row(row_at(i) + row_end).low, i) : 0;
+    A other_lows = -first_low;
     Vector<A, kLanes> sums[kVectors];
 #pragma GCC unroll 16
-    for (int v = 0; v < kVectors; ++v) sums[v] = Vector<A, kLanes>{};
-    for (const int64_t end = job.splits[bag + 1]; i < end; ++i) {
+    for (int v = 0; v < kVectors; ++v) sums[v] = Vector<A, kLanes>{} + first_low;
+    for (; i < end; ++i) {
       prefetch(i + ahead);
       PrefetchLine(reinterpret_cast<uintptr_t>(rows + i) + kIdBytesAhead);
-      const char* const row = table + rows[i] * row_bytes;
+      const char* const row = row_at(i);
       const Row reader(row + row_end);
+      const A scale = weighted(reader.scale, i);
+      if constexpr (kScales) other_lows += weighted(reader.low, i);
 #pragma GCC unroll 16
       for (int v = 0; v < kVectors; ++v) {
-        const auto x = reader.template Load<kLanes>(row + (v + 1 < kVectors ? v * kStep : last));
-        sums[v] += kWeighted ? x * weights[i] : x;
+        const char* const at = row + (v + 1 < kVectors ? v * kStep : last);
+        if constexpr (kScales) {
+          sums[v] = AddScaled<kLanes>(sums[v], Row::template LoadCodes<kLanes>(at), scale);
+        } else {
+          sums[v] += weighted(reader.template Load<kLanes>(at), i);
+        }
       }
     }
 #pragma GCC unroll 16
     for (int v = 0; v < kVectors; ++v) {
-      const auto sum = Row::template InOrder<kLanes>(sums[v]);
+      const auto sum = Row::template InOrder<kLanes>(kScales ? sums[v] + other_lows : sums[v]);
       memcpy(out + (v + 1 < kVectors ? v * kLanes : last_column), &sum, sizeof sum);
     }
   }

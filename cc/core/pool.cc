@@ -42,7 +42,7 @@ class Pooler {
         partial_tallies_(plan.pieces) {
     for (const Feature<A>& feature : batch.features) {
       const Table& table = batch.tables[feature.table];
-      summers_.emplace_back(table.storage, feature.weights != nullptr, table.width);
+      summers_.emplace_back(table.storage, feature.weights != nullptr, table.rows, table.width);
       readers_.emplace_back(table);
     }
   }

@@ -14,6 +14,13 @@ EMBAG_INLINE int64_t RowsAhead(int64_t row_bytes) {
   return rows < 4 ? 4 : rows > 64 ? 64 : rows;
 }
 
+// A table this small stays in the last-level cache, whose latency 16 rows cover. Going further
+// ahead only costs each task a longer start, which was a fifth of an int8 lookup on Zen 3.
+EMBAG_INLINE int64_t RowsAhead(int64_t row_bytes, int64_t table_bytes) {
+  const int64_t rows = RowsAhead(row_bytes);
+  return table_bytes <= (8 << 20) && rows > 16 ? 16 : rows;
+}
+
 // Into the second-level cache, which keeps more misses in flight than the first: on Zen 4, random
 // rows arrive 1.6 times as fast. An address is a number, since it need not be a valid one.
 EMBAG_INLINE void PrefetchLine(uintptr_t address) {

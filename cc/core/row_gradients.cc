@@ -17,13 +17,15 @@ Error RowGradients<A>::Prepare(const std::vector<Upstream<A>>& upstreams) {
   if (Error error = GroupByRow(batch_, threads_, &groups_)) return error;
   Join(upstreams);
   constexpr Storage kStorage = sizeof(A) == sizeof(float) ? Storage::kFloat32 : Storage::kFloat64;
+  std::vector<int64_t> bags(groups_.size());
+  for (const Feature<A>& feature : batch_.features) bags[feature.table] += feature.bags;
   for (size_t t = 0; t < groups_.size(); ++t) {
     const Groups<A>& groups = groups_[t];
     const int64_t width = batch_.tables[t].width;
     jobs_.push_back({reinterpret_cast<const char*>(joined_[t].values),
                      RowBytes(kStorage, joined_[t].stride), width, groups.bags.get(),
                      groups.weights.get(), groups.splits.get(), 0});
-    summers_.emplace_back(kStorage, groups.weights.get() != nullptr, width);
+    summers_.emplace_back(kStorage, groups.weights.get() != nullptr, bags[t], width);
     plan_.Add(t, groups.splits.get(), groups.count, width);
   }
   return {};

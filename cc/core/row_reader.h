@@ -15,11 +15,12 @@ template <typename A>
 class Summer {
  public:
   Summer() = default;
-  Summer(Storage storage, bool weighted, int64_t width) {
+  Summer(Storage storage, bool weighted, int64_t rows, int64_t width) {
     for (int64_t column = 0; column < width; column += panels_.back().columns) {
       Panel<A>& panel =
           panels_.emplace_back(ActiveKernels<A>().panel_at(storage, weighted, column, width));
-      panel.rows_ahead = RowsAhead(RowBytes(storage, panel.columns));
+      panel.rows_ahead =
+          RowsAhead(RowBytes(storage, panel.columns), rows * RowBytes(storage, width));
     }
   }
 
@@ -36,7 +37,7 @@ template <typename A>
 class RowReader {
  public:
   explicit RowReader(const Table& table)
-      : table_(table), copy_(table.storage, false, table.width) {}
+      : table_(table), copy_(table.storage, false, table.rows, table.width) {}
 
   int64_t rows_ahead() const { return RowsAhead(table_.row_bytes()); }
   void Prefetch(int64_t row) const { embag::Prefetch(Address(row), table_.row_bytes()); }
