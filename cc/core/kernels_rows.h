@@ -7,10 +7,11 @@ namespace embag {
 namespace {
 
 bool AllKept(const int64_t* ids, int64_t count, int64_t rows, int64_t padding) {
-  int64_t others = 0;
-  for (int64_t i = 0; i < count; ++i)
-    others |= (ids[i] < 0) | (ids[i] >= rows) | (ids[i] == padding);
-  return !others;
+  // An id is in the table if neither it nor its distance from the last row is negative.
+  uint64_t signs = 0, paddings = 0;
+  for (int64_t i = 0; i < count; ++i) signs |= ids[i] | (uint64_t(rows - 1) - ids[i]);
+  for (int64_t i = 0; padding >= 0 && i < count; ++i) paddings |= ids[i] == padding;
+  return !(signs >> 63) && !paddings;
 }
 
 // The lanes are the same on every instruction set, and so is the order of the additions.
