@@ -159,6 +159,24 @@ def test_a_ragged_joined_batch_converts_where_it_is_taken_apart(tmp_path, format
 
 @pytest.mark.slow
 @each_format
+@pytest.mark.parametrize("by_layer", [False, True])
+def test_features_with_different_numbers_of_bags_get_no_answer(tmp_path, format, by_layer):
+    inputs = {name: keras.Input((None,), dtype="int64", ragged=True, name=name) for name in "ab"}
+    pooled = EmbeddingBagCollection(dict.fromkeys("ab", Table("t", 6, 4)), concatenate=by_layer)(
+        inputs
+    )
+    pooled = pooled if by_layer else keras.layers.Concatenate()(list(pooled.values()))
+    model = keras.Model(inputs, {"vector": pooled})
+    answer = convert(model, tmp_path / "model", format)
+    batch = dict.fromkeys("ab", tf.ragged.constant([[1], [2, 3]], tf.int64))
+    np.testing.assert_allclose(answer(plain(batch))["vector"], model(batch)["vector"], 1e-6)
+    no_bags = {"b_values": np.int64([]), "b_row_splits": np.int64([0])}
+    with pytest.raises(Exception, match=r"[Rr]eshape|CONCATENATION"):
+        answer(plain(batch) | no_bags)
+
+
+@pytest.mark.slow
+@each_format
 def test_bad_outer_row_splits_make_every_bag_nan(tmp_path, format):
     ids = keras.Input([None, None], dtype="int64", ragged=True, name="ids")
     run = convert(keras.Model(ids, EmbeddingBag(4, 2, name="out")(ids)), tmp_path / "model", format)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,7 @@ def convert(serve: Any) -> bytes:
     # tf2onnx copies an op that it does not know into the file.
     if missing := {node.op_type for node in model.graph.node if not onnx.defs.has(node.op_type)}:
         raise converting.unsupported(serve, "onnx", missing)
+    _check_concatenations(model.graph, _ranks(model))
     ends = [end.name for end in (*model.graph.input, *model.graph.output)]
     _shorten_names(model.graph, {name: name for name in ("", *ends)})
     content = model.SerializeToString()
@@ -47,6 +49,42 @@ def convert(serve: Any) -> bytes:
     except Exception as error:  # its errors have no common base
         raise converting.refusal("onnx", f"ONNX Runtime says: {error}") from error
     return content
+
+
+def _ranks(model: Any) -> dict[str, int]:
+    """Of the tensors whose rank is known."""
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    types = {one.name: one.type.tensor_type for one in (*graph.value_info, *graph.output)}
+    return {name: len(one.shape.dim) for name, one in types.items() if one.HasField("shape")}
+
+
+def _check_concatenations(graph: Any, ranks: dict[str, int]) -> None:
+    """Makes each Concat fail for inputs that differ in another axis than its own.
+
+    ONNX Runtime does not check an empty input, and leaves its part of the output as the last
+    request wrote it. So each input is first reshaped to the largest sizes among them.
+    """
+    nodes = []
+
+    def op(kind: str, *inputs: str, **attributes: Any) -> str:
+        name = tf2onnx.utils.make_name("checked")
+        nodes.append(onnx.helper.make_node(kind, inputs, [name], **attributes))
+        return name
+
+    for node in list(graph.node):
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _check_concatenations(attribute.g, ranks)
+        if node.op_type == "Concat" and len(node.input) > 1 and ranks.get(node.output[0]) != 1:
+            axis = op("Constant", value_ints=[onnx.helper.get_node_attr_value(node, "axis")])
+            shapes = [op("Shape", one) for one in node.input]
+            largest = op("Max", *shapes)
+            for i, shape in enumerate(shapes):
+                wanted = op("ScatterElements", largest, axis, op("Gather", shape, axis))
+                node.input[i] = op("Reshape", node.input[i], wanted, allowzero=1)
+        nodes.append(copy.deepcopy(node))
+    del graph.node[:]
+    graph.node.extend(nodes)
 
 
 def _shorten_names(graph: Any, short: dict[str, str]) -> None:
