@@ -17,7 +17,7 @@ from tf_embag._internals import (
 from tf_embag.ids.inputs import Form
 from tf_embag.keys.key_map import KeyMap
 from tf_embag.keys.settings import Keys
-from tf_embag.layers import symbolic
+from tf_embag.layers import changed_ids, symbolic
 from tf_embag.layers.base import BagLayer
 from tf_embag.lookup import features
 from tf_embag.tables.feature import Feature
@@ -206,8 +206,9 @@ class EmbeddingBag(BagLayer):
         ids_mask: Any = None,
     ) -> Any:
         _check_one_tensor(ids)
-        symbolic.warn_if_densified(self.table, "ids", ids)
-        inputs = self._inputs(ids, weights, offsets, ids_mask if mask is None else mask)
+        mask = ids_mask if mask is None else mask
+        ids = changed_ids.as_meant(ids, f"layer '{self.name}'", [self.table], mask is not None)
+        inputs = self._inputs(ids, weights, offsets, mask)
         return self._look_up(inputs, training, mode_override)["ids"]
 
     def compute_output_shape(self, input_shape: Any) -> tuple[Any, ...]:

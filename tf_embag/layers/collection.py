@@ -12,7 +12,7 @@ from tf_embag._arguments import check_choice
 from tf_embag.ids import joined
 from tf_embag.ids.inputs import Form, Inputs, by_feature
 from tf_embag.keys.key_map import KeyMap
-from tf_embag.layers import symbolic
+from tf_embag.layers import changed_ids, symbolic
 from tf_embag.layers.base import BagLayer
 from tf_embag.lookup.features import check_one_row_each
 from tf_embag.tables.feature import Feature
@@ -141,10 +141,8 @@ class EmbeddingBagCollection(BagLayer):
         mask: Any = None,
         ids_mask: Any = None,
     ) -> Any:
-        inputs = self._inputs(ids, weights, offsets, ids_mask if mask is None else mask)
-        for name, feature in self._declared.features.items():
-            given = ids.get(name) if isinstance(ids, Mapping) else ids
-            symbolic.warn_if_densified(feature.table, name, given)
+        mask = ids_mask if mask is None else mask
+        inputs = self._inputs(self._as_meant(ids, mask), weights, offsets, mask)
         return self._look_up(inputs, training, mode_override)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
@@ -200,6 +198,17 @@ class EmbeddingBagCollection(BagLayer):
             for name, table, *options in config["features"]
         }
         return super().from_config(config)
+
+    def _as_meant(self, ids: Any, mask: Any) -> Any:
+        if not isinstance(ids, Mapping):
+            tables = list(self._declared.tables.values())
+            return changed_ids.as_meant(ids, "the joined batch", tables, mask is not None)
+        meant, masks = dict(ids), mask or {}
+        for name, feature in self._declared.features.items():
+            if name in ids:
+                what, masked = f"feature '{name}'", masks.get(name) is not None
+                meant[name] = changed_ids.as_meant(ids[name], what, [feature.table], masked)
+        return meant
 
     def _inputs(self, ids: Any, weights: Any, offsets: Any, mask: Any = None) -> Inputs:
         rules = self._declared.id_rules

@@ -1,4 +1,4 @@
-"""Output shapes and masks for Keras's symbolic calls, and checks of where the ids came from."""
+"""Output shapes and masks for Keras's symbolic calls, and a check of their tokenizer."""
 
 from __future__ import annotations
 
@@ -60,21 +60,5 @@ def warn_if_too_short(table: Table, ids: Any) -> None:
             f"Tokenizer '{maker.name}' has {maker.vocabulary_size():,} ids, counting its buckets, "
             f"but table '{table.name}' has only {table.input_dim:,} rows, so lookups will fail. "
             "Pass input_dim=tokenizer.vocabulary_size(), which from_pretrained takes too.",
-            stacklevel=2,
-        )
-
-
-def warn_if_densified(table: Table, feature: str, ids: Any) -> None:
-    """Keras silently makes sparse ids dense for an `Input` that is not sparse. A graph shows it."""
-    if table.padding_idx == 0 or not tf.is_symbolic_tensor(ids):
-        return
-    op = ids.op
-    while op.type in ("Cast", "Identity"):
-        op = op.inputs[0].op
-    if op.type == "SparseToDense" and tf.get_static_value(op.inputs[3]) == 0:
-        warnings.warn(
-            f"The sparse ids of feature '{feature}' were made dense, so every gap reads row 0 of "
-            f"table '{table.name}'. Start the model with keras.Input(..., sparse=True, "
-            'dtype="int64"), or pass padding_idx=0.',
             stacklevel=2,
         )
