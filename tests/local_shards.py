@@ -16,12 +16,13 @@ def sharded(table, shards=3):
     return ShardedVariable(variables)
 
 
-def splitting_tables(shards):
+def splitting_tables(shards, only=""):
     """A scope that splits the bag layers' tables, as a strategy's partitioner would."""
 
     def create(next_creator, **kwargs):
         draw, shape = kwargs["initial_value"], kwargs["shape"]
-        if shards == 1 or getattr(draw, "__name__", None) != "initial_value":
+        is_table = getattr(draw, "__name__", None) == "initial_value"
+        if shards == 1 or not is_table or only not in kwargs["name"]:
             return next_creator(**kwargs)
         variables = []
         for i, rows in enumerate(np.array_split(np.arange(shape[0]), shards)):
