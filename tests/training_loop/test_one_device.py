@@ -1,5 +1,6 @@
 """On one device, `tf_embag.Model` does what `keras.Model` does."""
 
+import time
 import warnings
 
 import keras
@@ -94,6 +95,19 @@ def test_a_users_own_step_may_need_sizes_that_the_dataset_does_not_declare(shape
     spec = tf.TensorSpec(shape, tf.int64), tf.TensorSpec((None, 1))
     data = tf.data.Dataset.from_generator(generate, output_signature=spec)
     assert compiled(small(Counting)).fit(data, verbose=0).history["examples"] == [4]
+
+
+def test_a_batch_that_cannot_be_read_changes_nothing():
+    def slow_and_bad():
+        time.sleep(0.1)  # ops that do not wait for the batch would have run by now
+        raise OSError("no such batch")
+        yield
+
+    spec = tf.TensorSpec((None, 2), tf.int64), tf.TensorSpec((None, 1))
+    model = compiled(small(tf_embag.Model))
+    with pytest.raises(tf.errors.OpError, match="no such batch"):
+        model.fit(tf.data.Dataset.from_generator(slow_and_bad, output_signature=spec), verbose=0)
+    assert model.optimizer.iterations == 0
 
 
 def test_single_batches_work():

@@ -5,7 +5,7 @@ Unpacking costs about 0.25 ms for each ragged input, and next to nothing inside 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -59,15 +59,35 @@ class Batches(Iterator[Batch]):
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         self.iterator, self.spec = iter(dataset), dataset.element_spec
-        (self._handle,) = tf.nest.flatten(self.iterator, expand_composites=True)
+        (self.handle,) = tf.nest.flatten(self.iterator, expand_composites=True)
         self._attributes = tf_training.element_attributes(self.spec)
 
     def __next__(self) -> Batch:
-        with tf.device(self._handle.device):
-            packed = tf.raw_ops.IteratorGetNextAsOptional(iterator=self._handle, **self._attributes)
+        with tf.device(self.handle.device):
+            packed = tf.raw_ops.IteratorGetNextAsOptional(iterator=self.handle, **self._attributes)
             if not tf.raw_ops.OptionalHasValue(optional=packed):
                 raise StopIteration
         return Batch(packed, self.spec)
+
+
+def fetching(step: Callable[[tf.Tensor], Any], batches: Batches) -> Any:
+    """A graph that runs `step` on the next batch of an iterator like that of `batches`.
+
+    It takes the iterator's `handle`. At the end it raises `OutOfRangeError`, which Keras expects.
+    """
+    device, attributes = batches.handle.device, tf_training.element_attributes(batches.spec)
+
+    def on_next_batch(handle: tf.Tensor) -> Any:
+        with tf.device(device):
+            parts = tf.raw_ops.IteratorGetNext(iterator=handle, **attributes)
+            packed = tf.raw_ops.OptionalFromValue(components=parts)
+        # Without a batch, not even a counter may move. TensorFlow would drop a control dependency
+        # on `packed` itself, since it is an input, and then start the ops that do not read it.
+        with tf.control_dependencies([tf.group(packed)]):
+            return step(packed)
+
+    function = tf.function(on_next_batch, autograph=False)
+    return function.get_concrete_function(tf.TensorSpec([], tf.resource))
 
 
 class BatchAdapter(keras_trainer.DataAdapter, tf.distribute.DistributedDataset):

@@ -50,8 +50,7 @@ class ReplicaSteps(Steps):
     def uses_xla(self) -> bool:
         return self._on_tpu or self.model.jit_compile
 
-    @property
-    def keras_can_loop(self) -> bool:
+    def fetches_in_graph(self, spec: Any) -> bool:
         return False
 
     def measures(self, spec: Any) -> bool:

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tf_embag._internals import keras_trainer
 from tf_embag.layers.compilation import is_uneven
 from tf_embag.training import examples, inputs, padding
-from tf_embag.training.batches import HOST, Batch, Batches
+from tf_embag.training.batches import HOST, Batch, Batches, fetching
 
 
 class Layout(NamedTuple):
@@ -30,6 +30,7 @@ class _Graphs:
     spec: Any
     measure: Any
     by_layout: dict[Layout, Any] = field(default_factory=dict)
+    by_source: dict[str, Any] = field(default_factory=dict)  # by the device of an iterator
     capacities: padding.Capacities = field(default_factory=padding.Capacities)
     usual_examples: int | None = None
 
@@ -54,8 +55,9 @@ class Steps:
         if self.kind == "predict":
             return examples.concatenate([self.run(batch) for batch in batches])
         count = self.model.steps_per_execution
-        if count > 1 and isinstance(batches, Batches) and self.keras_can_loop:
-            return self.keras_function(batches.iterator)
+        if isinstance(batches, Batches) and self.fetches_in_graph(batches.spec):
+            graph = self._fetching_graph(batches) if count == 1 else None
+            return self.keras_function(batches.iterator) if graph is None else graph(batches.handle)
         logs = self.run(next(batches))
         for batch in itertools.islice(batches, count - 1):
             logs = self.run(batch)
@@ -84,9 +86,10 @@ class Steps:
     def pads(self, spec: Any) -> bool:
         return self.uses_xla and any(map(is_uneven, tf.nest.flatten(spec)))
 
-    @property
-    def keras_can_loop(self) -> bool:
-        return not self.uses_xla
+    def fetches_in_graph(self, spec: Any) -> bool:
+        """If so, Keras's own function serves for several steps at once."""
+        is_looped = self.model.steps_per_execution > 1
+        return not (self.is_eager or (self.uses_xla and (is_looped or self.pads(spec))))
 
     def arguments(self, batch: Batch) -> tuple[tf.Tensor, ...]:
         """What a graph is called with."""
@@ -164,6 +167,13 @@ class Steps:
         graph = tf.function(measure, autograph=False) if self.measures(spec) else None
         self._graphs.append(_Graphs(spec, graph))
         return self._graphs[-1]
+
+    def _fetching_graph(self, batches: Batches) -> Any:
+        known, device = self._graphs_of(batches.spec).by_source, batches.handle.device
+        if device not in known:
+            step = self.graph_for(Batch(tf.TensorSpec([], tf.variant), batches.spec))
+            known[device] = None if step is None else fetching(step, batches)
+        return known[device]
 
     def _run_by_keras(self, data: Any) -> Any:
         return self.keras_function([data] if self.kind == "predict" else iter([data]))
