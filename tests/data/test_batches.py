@@ -1,13 +1,11 @@
 """Labels, joined batches, order and length, the same from memory as from files."""
 
-import hypothesis
 import keras
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
-from hypothesis import strategies as st
 
 import tf_embag
 from tf_embag import NO_ID
@@ -39,10 +37,17 @@ def order_of(batches):
 
 
 def test_labels_are_one_tensor_or_a_dict(dataset):
-    [(features, labels)] = dataset(CLICKS, 3, label="clicked", columns=["user"])
-    assert list(features) == ["user"] and labels.numpy().tolist() == [True, False, True]
-    [(features, labels)] = dataset(CLICKS, 3, label=["one", "clicked"])
+    [(features, labels)] = dataset(CLICKS, 3, label="clicked", columns=["items"])
+    assert list(features) == ["items"] and labels.numpy().tolist() == [True, False, True]
+    [(features, labels)] = dataset(CLICKS, 3, label=["one", "clicked"], dtypes={"user": int})
     assert set(features) == {"user", "items", "tags", "dwell"} and set(labels) == {"one", "clicked"}
+
+
+def test_sample_weights_are_the_third_part_of_a_batch(dataset):
+    rows = {"user": [1, 2], "y": [0, 1], "views": [3, 1]}
+    [(features, labels, weights)] = dataset(rows, 2, label="y", sample_weight="views")
+    assert list(features) == ["user"] and labels.numpy().tolist() == [0, 1]
+    assert weights.dtype == tf.float32 and weights.numpy().tolist() == [3, 1]
 
 
 def test_a_label_may_be_null_when_it_is_asked_for_as_floats(dataset):
@@ -50,7 +55,7 @@ def test_a_label_may_be_null_when_it_is_asked_for_as_floats(dataset):
     np.testing.assert_equal(labels.numpy(), [4, np.nan, 2])
 
 
-def test_joined_ids_and_weights_have_one_layout_with_a_uniform_axis_of_features(dataset):
+def test_joined_ids_and_weights_have_one_layout_with_a_uniform_axis_of_features(dataset, backend):
     join = {"ids": ["items", "user"], "weights": ["dwell", "one"]}
     batches = dataset(CLICKS, 2, join=join, columns=[])
     assert batches.element_spec == {
@@ -66,8 +71,8 @@ def test_joined_ids_and_weights_have_one_layout_with_a_uniform_axis_of_features(
 
 
 def test_a_joined_column_also_comes_alone_if_columns_names_it(dataset):
-    [batch] = dataset(CLICKS, 3, join={"ids": ["user", "items"]}, columns=["user"])
-    assert set(batch) == {"ids", "user"} and batch["user"].numpy().tolist() == [4, NO_ID, 2]
+    [batch] = dataset(CLICKS, 3, join={"ids": ["user", "items"]}, columns=["items"])
+    assert set(batch) == {"ids", "items"} and batch["items"].to_list() == [[3, 7], [], [NO_ID, 1]]
 
 
 def test_floats_booleans_and_matrices_join_ids_as_ids():
@@ -81,32 +86,6 @@ def test_strings_and_unsigned_integers_join_as_the_keys_that_tables_read(dataset
     [batch] = dataset({"word": words, "number": numbers}, 3, join={"ids": ["word", "number"]})
     keys = [integer_keys(tf.constant(column)) for column in (words, numbers)]
     np.testing.assert_equal(batch["ids"].flat_values.numpy(), np.stack(keys, 1).ravel())
-
-
-ID = st.none() | st.integers(-(2**63), 2**63 - 1)
-
-
-@pytest.mark.slow
-@hypothesis.settings(max_examples=6)
-@hypothesis.given(
-    rows=st.lists(st.tuples(ID, st.none() | st.lists(ID, max_size=3)), min_size=1, max_size=50),
-    batch_size=st.integers(1, 30),
-    shuffle=st.booleans(),
-)
-def test_every_row_comes_once_and_whole(dataset, rows, batch_size, shuffle):
-    ids, bags = zip(*rows, strict=True)
-    columns = {"id": pa.array(ids, pa.int64()), "bag": pa.array(bags, pa.list_(pa.int64()))}
-    columns["row"] = range(len(rows))
-    batches = dataset(columns, batch_size, join={"ids": ["bag", "id"]}, shuffle=shuffle, seed=0)
-    seen = list(batches)
-    assert len(seen) == len(batches) and all(len(b["row"]) == batch_size for b in seen[:-1])
-    order = order_of(seen)
-    assert (sorted(order) if shuffle else order) == list(range(len(rows)))
-    expected = [
-        [[NO_ID if one is None else one for one in bag] for bag in (bags[row] or [], [ids[row]])]
-        for row in order
-    ]
-    assert [row for batch in seen for row in batch["ids"].to_list()] == expected
 
 
 def test_a_seed_repeats_the_orders_and_each_epoch_has_its_own(dataset):

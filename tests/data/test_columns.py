@@ -8,6 +8,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -47,6 +48,9 @@ WORDS, NUMBERS = ("string", ["é".encode(), b"a", b""]), ("float64", [0.5, 2.0, 
 DAY = ("float64", [86400.0, -86400.0, NAN])
 DAYS = pd.Series(pd.to_datetime(["1970-01-02", "1969-12-31", None]))
 HIDING = pa.ListArray.from_arrays([0, 2, 3, 3], [BIG, 7, 9], mask=pa.array([False, True, False]))
+HIDING_BYTES = pa.Array.from_buffers(
+    pa.string(), 3, [pa.py_buffer(b"\3"), *pa.array(["é", "a", "hidden"]).buffers()[1:]]
+)
 
 PANDAS = {
     "nullable": (pd.Series([BIG, 7, None], dtype="Int64"), IDS),
@@ -120,12 +124,15 @@ OTHERS = {
     "a ragged tensor": (tf.ragged.constant([[BIG, 7], [], []], tf.int64), BAGS),
     "a null fixed-size list": (pa.array([[BIG, 7], None, None], pa.list_(pa.int64(), 2)), BAGS),
     "list views": (pa.array([[BIG, 7], [], None], pa.list_view(pa.int64())), BAGS),
+    "a null that hides bytes": (HIDING_BYTES, WORDS),
     "string views": (pa.array(["é", "a", None], pa.string_view()), WORDS),
 }
 
 
 def assert_reads(data, cases):
-    np.testing.assert_equal(read(data), {name: rows for name, (_, rows) in cases.items()})
+    expected = {name: rows for name, (_, rows) in cases.items()}
+    ids = {name: kind for name, (kind, rows) in expected.items() if rows[-1] == NO_ID}
+    np.testing.assert_equal(read(data, dtypes=ids), expected)
 
 
 def columns_of(cases):
@@ -140,7 +147,7 @@ def test_the_columns_of_an_arrow_table():
     assert_reads(pa.table(columns_of(ARROW)), ARROW)
 
 
-def test_the_columns_of_a_dict():
+def test_the_columns_of_a_dict(backend):
     assert_reads(columns_of(OTHERS), OTHERS)
 
 
@@ -169,20 +176,54 @@ def test_empty_data_gives_no_batches_and_keeps_its_types(tmp_path):
 
 
 @pytest.mark.parametrize("stored", [False, True], ids=["DataFrame", "Parquet"])
-def test_integers_that_pandas_made_floats_are_ids_again_with_a_warning(tmp_path, stored):
-    data = pd.DataFrame({"user": [2**53 - 1, 7, None], "age": [30, None, 40]})
+def test_floats_stay_floats_whatever_their_values_unless_ids_are_asked_for(tmp_path, stored):
+    data = pd.DataFrame({"user": [2**53 - 1, 7, None], "age": [3, None, 5]})
     data["items"] = vectors(np.array([1, NAN]), np.array([]), np.array([2.0]))
     if stored:
         data.to_parquet(data := tmp_path / "rows", row_group_size=2)
+    np.testing.assert_equal(
+        read(data, dtypes={"user": "int64", "items": np.int64}),
+        {
+            "user": ("int64", [2**53 - 1, 7, NO_ID]),
+            "age": ("float64", [3, NAN, 5]),
+            "items": ("int64", [[1, NO_ID], [], [2]]),
+        },
+    )
+
+
+@pytest.mark.parametrize("stored", [False, True], ids=["Arrow", "Parquet"])
+def test_the_fields_of_structs_are_columns_also_within_lists(tmp_path, stored):
+    data = pa.table(
+        {
+            "history": [[{"item": 3, "seen": {"at": 0.5}}, None], None, [{"item": 4}]],
+            "user": [{"name": "a", "tags": [1]}, None, {"name": None, "tags": [2, 3]}],
+        }
+    )
+    if stored:
+        pq.write_table(data, data := tmp_path / "rows", row_group_size=2)
     expected = {
-        "user": ("int64", [2**53 - 1, 7, NO_ID]),
-        "age": ("float32", [30, NAN, 40]),
-        "items": ("int64", [[1, NO_ID], [], [2]]),
+        "history.item": ("int64", [[3, NO_ID], [], [4]]),
+        "history.seen.at": ("float64", [[0.5, NAN], [], [NAN]]),
+        "user.name": ("string", [b"a", b"", b""]),
+        "user.tags": ("int64", [[1], [], [2, 3]]),
     }
-    with pytest.warns(UserWarning, match=r"\['user', 'items'\] are whole numbers with nulls"):
-        np.testing.assert_equal(read(data, dtypes={"age": tf.float32}), expected)
-    dtypes = {"user": "int64", "items": np.int64, "age": "float32"}
-    np.testing.assert_equal(read(data, dtypes=dtypes), expected)
+    np.testing.assert_equal(read(data), expected)
+    assert read(data, columns=["user.tags"]) == {"user.tags": expected["user.tags"]}
+
+
+def test_the_columns_of_a_polars_frame_and_of_its_file(tmp_path):
+    words = ["é", "a", None]
+    frame = pl.DataFrame(
+        {
+            "text": words,
+            "category": pl.Series(words, dtype=pl.Categorical),
+            "enum": pl.Series(words, dtype=pl.Enum(["a", "é"])),
+            "categories": pl.Series([words, None, []], dtype=pl.List(pl.Categorical)),
+        }
+    )
+    frame.write_parquet(tmp_path / "rows")
+    expected = dict.fromkeys(frame.columns, WORDS) | {"categories": ("string", [WORDS[1], [], []])}
+    assert read(frame) == read(tmp_path / "rows") == expected
 
 
 def test_dtypes_say_what_a_null_becomes():
@@ -197,12 +238,13 @@ def test_dtypes_say_what_a_null_becomes():
     )
 
 
-def test_a_named_index_is_a_column_and_any_other_is_left_out(tmp_path):
-    frame = pd.DataFrame({"user": [5, 9, 6], "item": [1, 2, 3]}, index=[8, 2, 4])
+@pytest.mark.parametrize("users", [[5, 9, 6], [5, 6, 7]], ids=["uneven", "stored as a range"])
+def test_a_named_index_is_a_column_and_any_other_is_left_out(tmp_path, users):
+    frame = pd.DataFrame({"user": users, "item": [1, 2, 3]}, index=[8, 2, 4])
     for form in (frame, frame.set_index("user"), frame.set_index("user", drop=False)):
-        form.to_parquet(tmp_path / "rows")
+        form.to_parquet(tmp_path / "rows", row_group_size=2)
         for data in (form, pa.Table.from_pandas(form), tmp_path / "rows"):
-            assert read(data) == {"user": ("int64", [5, 9, 6]), "item": ("int64", [1, 2, 3])}
+            assert read(data) == {"user": ("int64", users), "item": ("int64", [1, 2, 3])}
 
 
 def test_columns_that_are_not_asked_for_may_hold_anything():
@@ -236,18 +278,21 @@ def test_changing_the_data_later_does_not_change_the_batches():
 
 TWO = {"user": [1], "item": [2]}
 WRONG = [
-    (pd.DataFrame({"a": [BIG, None]}), {}, "'a' holds the id 1152921504606846976 as a float64"),
+    ({"a": [float(BIG)]}, {"dtypes": {"a": int}}, "the id 1152921504606846976 as a float64"),
+    ({"age": [30, None]}, {}, "'age' has a null, which may be.*inputs=model.*dtypes="),
+    (pa.table(pd.DataFrame(TWO, pd.RangeIndex(1, name="i")))[:0], {}, "index 'i' is lost"),
     ({"a": np.float32([2**24])}, {"dtypes": {"a": "int64"}}, "exact only below 16777216"),
-    ({"a": [0.5], "b": [1]}, {"join": {"ids": ["a", "b"]}}, "'a' is read as ids, but holds 0.5"),
+    ({"a": [0.5], "b": [1]}, {"join": {"ids": ["a", "b"]}}, "'a' is read as int64, but holds 0.5"),
     ({"a": [np.inf]}, {"dtypes": {"a": "int64"}}, "holds inf, which is not a whole"),
     ({"a": decimals([2**70])}, {}, "'a' holds a decimal that is no 64-bit integer"),
     ({"a": [2**70]}, {}, "'a' cannot be read as one type"),
     ({"a": [1, "b"]}, {}, "'a' cannot be read as one type"),
     ({"a": [[1], 2]}, {}, "'a' cannot be read as one type"),
     ({"a": [BIG, 0.5]}, {}, "'a' cannot be read as one type"),
-    ({"a": [{"b": 1}]}, {}, "'a' holds struct.*columns="),
+    ({"a": [{"b": 1}]}, {"columns": ["a"]}, "'a' holds structs.*'a.b'"),
+    ({"a": [{"b": 1}], "a.b": [2]}, {}, "several columns named.*'a.b'"),
     ({"a": pa.array([[(1, 2)]], pa.map_(pa.int8(), pa.int8()))}, {}, "'a' holds map"),
-    ({"a": [True, None]}, {}, "'a' has a null among its booleans"),
+    ({"a": [True, None]}, {}, "'a' has a null, for which bool has no value"),
     ({"a": [1, 2], "y": [1.0, NAN]}, {"label": "y"}, "label 'y' has a null"),
     ({"a": [1, 2], "y": [1, None]}, {"label": "y"}, "label 'y' has a null"),
     ({"a": ["1"]}, {"dtypes": {"a": "int64"}}, "'a' holds strings"),
@@ -269,7 +314,14 @@ WRONG = [
     (TWO, {"join": {"ids": []}}, "is empty"),
     (TWO, {"join": {"user": ["item"]}}, "has the name of a column"),
     (TWO, {"dtypes": {"user": "int8"}}, "must be one of 'int64'"),
-    (TWO, {"join": {"ids": ["user"]}, "dtypes": {"user": "int64"}}, "not a tensor of the batch"),
+    (TWO, {"columns": ["item"], "dtypes": {"user": "int64"}}, "'user', which is not read"),
+    (TWO, {"sample_weight": "item"}, "needs a label too"),
+    (TWO, {"label": "item", "sample_weight": [1.0]}, "sample_weight must name a column"),
+    (TWO | {"w": [NAN]}, {"label": "item", "sample_weight": "w"}, "sample weight 'w' has a null"),
+    (TWO, {"shard": (2, 2)}, "shard's index must be from 0 to 1"),
+    (TWO, {"shard": 2}, r"shard must be \(index, count\)"),
+    (TWO, {"sep": ";"}, "describe text files"),
+    (TWO, {"list_sep": " "}, "Pass inputs too"),
     (TWO, {"batch_size": 0}, "batch_size must be from 1"),
     (TWO, {"seed": 0.5}, "seed must be an integer"),
 ]

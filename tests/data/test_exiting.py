@@ -10,14 +10,14 @@ import pytest
 # A module of its own, or the reading thread would keep the program's iterator from being freed.
 SLOW_READS = """
 import time
-from tf_embag.data import batching
+from tf_embag.data import records
 
-def slowly(*arguments, arrange=batching.arrange, **options):
+def slowly(*arguments, take=records.Records.take):
     for _ in range(400):
         time.sleep(0.01)
-    return arrange(*arguments, **options)
+    return take(*arguments)
 
-batching.arrange = slowly
+records.Records.take = slowly
 """
 PROGRAM = """
 import keras, slow_reads, tf_embag

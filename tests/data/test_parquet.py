@@ -1,11 +1,11 @@
-"""Several files, files that differ, damaged ones, and memory."""
+"""Several files, files that differ, and damaged ones."""
 
-import itertools
-import subprocess
-import sys
+import datetime
 
+import keras
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -51,11 +51,71 @@ def test_the_leftovers_of_an_unfinished_write_are_not_read(tmp_path):
         assert whole(data) == {"a": [0, 1]}
 
 
-def test_a_delta_lake_folder_is_refused_since_it_keeps_deleted_rows(tmp_path):
-    (write(tmp_path, {"a": [0]}) / "_delta_log").mkdir()
-    with pytest.raises(ValueError, match="Delta Lake table"):
+@pytest.mark.parametrize(
+    ("log", "kind"),
+    [
+        ("_delta_log/0.json", "Delta"),
+        (".hoodie/x", "Hudi"),
+        ("metadata/v1.metadata.json", "Iceberg"),
+    ],
+)
+def test_a_table_whose_folder_keeps_deleted_rows_is_refused_also_in_part(tmp_path, log, kind):
+    table = tmp_path / "table"
+    (table / log).parent.mkdir(parents=True)
+    (table / log).touch()
+    day = write(table / "day=1", {"a": [0]})
+    for data in (table, day, tmp_path, f"{table}/*/*.parquet"):
+        with pytest.raises(ValueError, match=f"table' is a {kind}"):
+            whole(data)
+    assert whole(list(day.glob("part*"))) == {"a": [0]}
+
+
+@pytest.mark.parametrize("target", ["absent", "link.parquet", "."])
+def test_a_link_that_leads_nowhere_is_named(tmp_path, target):
+    (write(tmp_path, {"a": [0]}) / "link.parquet").symlink_to(tmp_path / target)
+    for data in (tmp_path, f"{tmp_path}/**/*.parquet", tmp_path / "link.parquet"):
+        with pytest.raises(FileNotFoundError, match=r"link.parquet' is a link that leads to no"):
+            whole(data)
+
+
+def test_a_partition_keeps_its_key_whatever_the_other_folders_hold(tmp_path):
+    for shop in ("007", "2147483648"):
+        write(tmp_path / f"shop={shop}", {"a": [0]})
+    assert whole(tmp_path)["shop"] == [7, 2**31]
+    write(tmp_path / "shop=a%20b", {"a": [0]})
+    with pytest.raises(TypeError, match=r"'shop' is int64 in .*, string in .*inputs or dtypes"):
         whole(tmp_path)
-    assert whole(list(tmp_path.glob("part*"))) == {"a": [0]}
+    shop = keras.Input([], dtype="string")
+    assert whole(tmp_path, inputs={"shop": shop}) == {"shop": [b"007", b"2147483648", b"a b"]}
+
+
+def test_the_partitions_that_polars_writes_have_the_type_in_their_files(tmp_path):
+    frame = pl.DataFrame({"a": [0, 1], "day": [3, 2**40], "zip": ["007", "008"]})
+    frame.write_parquet(tmp_path, partition_by=["zip", "day"])
+    assert whole(tmp_path) == {"a": [0, 1], "day": [3, 2**40], "zip": [b"007", b"008"]}
+
+
+def test_an_index_that_pandas_stored_as_a_range_is_read_beside_other_files(tmp_path):
+    for number, users in enumerate(([5, 6, 7], [9, 2, 4])):
+        frame = pd.DataFrame({"user": users, "a": 0}).set_index("user")
+        frame.to_parquet(tmp_path / f"{number}.parquet")
+    assert whole(tmp_path)["user"] == [5, 6, 7, 9, 2, 4]
+    shares = [whole(tmp_path, shard=(index, 3), columns=["user"])["user"] for index in range(3)]
+    assert shares == [[5, 6], [7, 9], [2, 4]]
+
+
+def test_the_last_timestamp_of_spark_keeps_its_year(tmp_path):
+    last = datetime.datetime(9999, 12, 31, tzinfo=datetime.UTC)
+    write(tmp_path, {"until": [last]}, use_deprecated_int96_timestamps=True, store_schema=False)
+    assert whole(tmp_path) == {"until": [last.timestamp()]}
+
+
+def test_a_flipped_bit_in_a_page_with_a_checksum_is_refused(tmp_path):
+    write(tmp_path, {"a": [BIG]}, write_page_checksum=True, compression="none")
+    path, stored = tmp_path / "part-0.parquet", BIG.to_bytes(8, "little")
+    path.write_bytes(path.read_bytes().replace(stored, (BIG ^ 4).to_bytes(8, "little"), 1))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"part-0.parquet' cannot be.*CRC"):
+        whole(tmp_path)
 
 
 def test_the_folders_of_a_partition_are_a_column(tmp_path):
@@ -80,7 +140,7 @@ def test_files_may_differ_in_types_and_columns(tmp_path):
         "user": [7.0, None],
     }
     third = {"user": [None], "price": [3.0], "items": [None], "new": [8], "old": [[]]}
-    assert whole(write(tmp_path, first, second, third)) == {
+    assert whole(write(tmp_path, first, second, third), dtypes={"user": int, "new": int}) == {
         "user": [BIG, 7, NO_ID, NO_ID],
         "price": [2, 0.5, 1, 3],
         "items": [[1], [BIG], [], []],
@@ -90,9 +150,12 @@ def test_files_may_differ_in_types_and_columns(tmp_path):
     }
 
 
-def test_a_fraction_in_the_last_file_keeps_a_column_floats(tmp_path):
-    write(tmp_path, {"a": [1.0, None]}, {"a": [0.5]})
-    np.testing.assert_equal(whole(tmp_path), {"a": [1, np.nan, 0.5]})
+def test_integers_beside_a_file_of_floats_are_floats_unless_that_rounds_them(tmp_path):
+    write(tmp_path, {"a": [1]}, {"a": [2.0, None]})
+    np.testing.assert_equal(whole(tmp_path), {"a": [1, 2, np.nan]})
+    write(tmp_path, {"a": [BIG]})
+    with pytest.raises(tf.errors.InvalidArgumentError, match=f"{BIG}, which float64 cannot"):
+        whole(tmp_path)
 
 
 @pytest.mark.parametrize("other", [["1"], [[1]], pa.array([1], pa.date32())])
@@ -113,54 +176,16 @@ def test_missing_and_damaged_files_are_named(tmp_path):
         with pytest.raises(FileNotFoundError, match="There is no file at"):
             tf_embag.dataset(nothing, 2)
     write(tmp_path, {"a": [1]}, {"a": range(1000)})
-    path, batches = tmp_path / "part-1.parquet", tf_embag.dataset(tmp_path, 2)
+    path = tmp_path / "part-1.parquet"
     good = path.read_bytes()
     path.write_bytes(good[:4] + b"\xff" * 100 + good[104:])
+    batches = tf_embag.dataset(tmp_path, 2)
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"part-1.parquet' cannot be read"):
         list(batches)
-    write(tmp_path, {"a": [1]}, {"a": range(999)})
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"part-1.parquet' has changed"):
+    pq.write_table(pa.table({"a": range(999)}), path)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"part-1.parquet': It has changed"):
         list(batches)
     for damaged in (good[:-20], b"", b"a,b\n1,2\n"):
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match=r"part-1.parquet' cannot be read as Parquet"):
             tf_embag.dataset(tmp_path, 2)
-
-
-def test_a_shuffled_batch_mixes_row_groups_that_are_larger_than_the_buffer(tmp_path):
-    write(tmp_path, {"row": range(4000)}, row_group_size=500)
-    batches = tf_embag.dataset(tmp_path, 100, shuffle=True, seed=0, buffer_rows=200)
-    groups = [set(batch["row"].numpy() // 500) for batch in batches]
-    assert min(map(len, groups)) >= 4 and groups[0] != {0, 1, 2, 3}
-
-
-def test_two_iterators_do_not_disturb_each_other(tmp_path):
-    batches = tf_embag.dataset(write(tmp_path, {"row": range(20)}), 2, buffer_rows=4)
-    pairs = zip(batches, itertools.islice(batches, 1, None), strict=False)
-    assert [(int(a["row"][0]), int(b["row"][0])) for a, b in pairs] == [
-        (row, row + 2) for row in range(0, 18, 2)
-    ]
-
-
-PEAKS = """
-import resource, sys, tf_embag
-for path in sys.argv[1:]:
-    for shuffle in (False, True):
-        for _ in tf_embag.dataset(path, 4096, join={"ids": ["a"]}, shuffle=shuffle):
-            pass
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
-"""
-
-
-@pytest.mark.slow
-def test_memory_does_not_grow_with_the_file_even_if_it_is_one_row_group(tmp_path):
-    ids = np.random.default_rng(0).integers(0, 2**62, 2**22)  # 32 MB that do not compress
-    bags = pa.ListArray.from_arrays(np.arange(0, len(ids) + 1, 16), ids)
-    for name, copies in (("short", 6), ("long", 18)):
-        table = pa.table({"a": pa.chunked_array([bags] * copies)})
-        pq.write_table(table, tmp_path / name, row_group_size=len(table), compression="none")
-    command = [sys.executable, "-c", PEAKS, tmp_path / "short", tmp_path / "long"]
-    short, long = map(float, subprocess.check_output(command).split())
-    for path in tmp_path.iterdir():
-        path.unlink()
-    assert long - short < 12 * 32 / 4

@@ -102,3 +102,16 @@ def own_weights(layer: keras.Layer) -> list[keras.Variable]:
 def own_seeds(layer: keras.Layer) -> list[keras.Variable]:
     """The state of the layer's random number generators."""
     return [generator.state for generator in layer._seed_generators]
+
+
+def takers_of(tensor: Any) -> Iterator[tuple[Any, int | None]]:
+    """The operations whose first argument holds a symbolic Keras tensor.
+
+    With each comes the tensor's place in that flattened argument, or None if it is all of it.
+    """
+    maker = maker_of(tensor)
+    for node in [] if maker is None else maker._outbound_nodes:
+        first = [*node.arguments.args, *node.arguments.kwargs.values()][0]
+        for place, leaf in enumerate(keras.tree.flatten(first)):
+            if leaf is tensor:
+                yield node.operation, None if first is tensor else place

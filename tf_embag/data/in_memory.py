@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from tf_embag.data.source import column_names
+from tf_embag.data.contents import (
+    Leaf,
+    Nested,
+    column_names,
+    index_values,
+    leaves,
+    range_index,
+    unnest,
+)
+from tf_embag.data.outputs import Stored
 
 
 class InMemory:
@@ -18,16 +27,53 @@ class InMemory:
 
     def __init__(self, data: Any) -> None:
         named = _named_columns(data)
-        self.names = column_names([name for name, _ in named], "the data")
-        self._given = dict(named)
+        kept = column_names([name for name, _ in named], "the data")
+        given = dict(named)
+        self._given = {name: given[name] for name in kept}
         self._converted: dict[str, pa.ChunkedArray] = {}
-        lengths = {_length(name, self._given[name]): name for name in self.names}
+        lengths = {_length(name, column): name for name, column in self._given.items()}
         if len(lengths) > 1:
             described = ", ".join(f"'{name}' has {length}" for length, name in lengths.items())
             raise ValueError(f"Every column needs the same number of rows, but {described}.")
         self.rows = next(iter(lengths), 0)
+        self._index = range_index(data.schema) if isinstance(data, pa.Table) else {}
+        self._given = self._index | self._given
 
-    def column(self, name: str) -> pa.ChunkedArray:
+    def names(self) -> list[str]:
+        names = []
+        for column in self._given:
+            try:
+                names += [leaf.name for leaf in leaves(column, self._column(column).type)]
+            except (TypeError, ValueError):  # which is raised again if the column is read
+                names.append(column)
+        return column_names(names, "the data")
+
+    def has(self, name: str) -> bool:
+        return self._leaf(name) is not None
+
+    def stored(self, name: str, infer: bool) -> Stored:
+        leaf = self._leaf(name)
+        return {leaf.contents: f"{leaf.type}"} if leaf else {}
+
+    def absence(self) -> str:
+        return ""
+
+    def read(self, name: str) -> Nested:
+        leaf = self._leaf(name)
+        assert leaf is not None
+        return unnest(self._column(leaf.column), leaf.fields)
+
+    def _leaf(self, name: str) -> Leaf | None:
+        owners = (name[:end] for end in range(len(name), -1, -1) if name[end : end + 1] in ".")
+        for column in filter(self._given.__contains__, owners):
+            for leaf in leaves(column, self._column(column).type):
+                if leaf.name == name:
+                    return leaf
+        return None
+
+    def _column(self, name: str) -> pa.ChunkedArray:
+        if name in self._index:
+            return index_values(name, self._index[name], self.rows, 0, self.rows)
         if name not in self._converted:
             try:
                 array = _to_arrow(self._given[name])
@@ -35,20 +81,11 @@ class InMemory:
                 raise TypeError(
                     f"Column '{name}' cannot be read as one type: {error}. Make its rows all "
                     "integers, all floats, all strings or all lists of one of those, or leave it "
-                    "out by naming the other columns in columns=."
+                    "out by passing inputs= or columns=."
                 ) from None
             chunked = isinstance(array, pa.ChunkedArray)
             self._converted[name] = array if chunked else pa.chunked_array([array])
         return self._converted[name]
-
-    def types(self, name: str) -> dict[pa.DataType, str]:
-        return {self.column(name).type: "the data"}
-
-    def may_have_nulls(self, name: str) -> bool:
-        return True
-
-    def scan(self, name: str) -> Iterator[pa.ChunkedArray]:
-        yield self.column(name)
 
 
 def _named_columns(data: Any) -> list[tuple[str, Any]]:
@@ -62,8 +99,8 @@ def _named_columns(data: Any) -> list[tuple[str, Any]]:
         table = pa.table(data)
         return list(zip(table.column_names, table.columns, strict=True))
     raise TypeError(
-        "data must be a pandas DataFrame, a dict of columns, an Arrow table, or the paths of "
-        f"Parquet files; got a {type(data).__name__}."
+        "data must be a pandas DataFrame, a Polars one, a dict of columns, an Arrow table, or the "
+        f"paths of Parquet, CSV or TSV files; got a {type(data).__name__}."
     )
 
 

@@ -3,18 +3,33 @@
 from __future__ import annotations
 
 import difflib
-import warnings
+import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-import numpy as np
-import pyarrow as pa
 import tensorflow as tf
 
-from tf_embag._arguments import check_choice
-from tf_embag.data.columns import FLOATS, Column, Contents, contents_of, fractions, innermost
-from tf_embag.data.source import Source
+from tf_embag.data.contents import Contents
+from tf_embag.data.values import Column
+
+Shape = tuple[int | None, ...]
+Stored = dict[Contents, str]  # each way in which a column is stored, with one place that has it
+
+
+class Described(Protocol):
+    """What data tells about its columns before its rows are read."""
+
+    def names(self) -> list[str]: ...
+
+    def has(self, name: str) -> bool: ...
+
+    def stored(self, name: str, infer: bool) -> Stored:
+        """With `infer`, text has the type that its first cells suggest."""
+
+    def absence(self) -> str:
+        """Any likely reasons why a column is not found, as sentences."""
 
 
 @dataclass(frozen=True)
@@ -23,168 +38,254 @@ class Output:
 
     name: str
     columns: tuple[Column, ...]
-    joined: bool
+    dtype: tf.DType
+    shape: Shape  # without the batch
+    form: str  # "dense", "ragged" or "sparse"
+    sparse_shape: Shape = ()
+
+    @property
+    def fixed(self) -> list[int]:
+        """The lengths before the first that varies."""
+        return [n or 0 for n in itertools.takewhile(lambda n: n is not None, self.shape)]
+
+    @property
+    def depth(self) -> int:
+        return len(self.shape) - len(self.fixed)
+
+    @property
+    def repeats(self) -> int:
+        return math.prod(self.fixed)
 
 
-def plan_outputs(
-    source: Source,
-    labels: list[str],
-    join: Mapping[str, Sequence[str]],
-    columns: Sequence[str] | None,
-    dtypes: Mapping[str, Any],
-) -> list[Output]:
-    groups = _groups(source.names, labels, join, columns)
-    dtypes = {str(name): dtype for name, dtype in dtypes.items()}
-    _check_known("dtypes", dtypes, list(groups), "a tensor of the batch")
-    outputs, guessed = [], []
-    for name, members in groups.items():
-        contents = {member: _contents(source, member) for member in members}
-        if name in join:
-            _check_joinable(name, contents)
-        if name in dtypes:
-            dtype = _asked_dtype(name, dtypes[name], contents, name in join)
-        else:
-            dtype = _natural_dtype(source, contents, name in join)
-            if name not in labels and _were_integers(source, contents, dtype):
-                dtype = "int64"
-                guessed.append(name)
-        nullable = name not in labels or (name in dtypes and dtype in FLOATS)
-        read = {
-            member: Column(
-                member, "string" if one.kind == "string" else dtype, one.depth, one.shape, nullable
-            )
-            for member, one in contents.items()
-        }
-        outputs.append(Output(name, tuple(read[member] for member in members), name in join))
-    if guessed:
-        warnings.warn(
-            f"The floats of {guessed} are whole numbers with nulls, which is how pandas stores "
-            "integers with nulls, so they are read as int64 ids with NO_ID for a null. Pass "
-            f"dtypes={{'{guessed[0]}': 'int64'}} to confirm that, or 'float32' to get numbers "
-            "with NaN.",
-            stacklevel=3,
-        )
-    return outputs
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `dataset` that say what a batch holds."""
+
+    inputs: Mapping[str, Any] | None
+    labels: list[str]
+    sample_weight: str | None
+    joins: dict[str, list[str]]
+    columns: list[str] | None
+    dtypes: dict[str, tf.DType]
+    list_sep: str | None
 
 
-def names_in(argument: str, names: Any) -> list[str]:
-    if isinstance(names, str | bytes | set | frozenset) or not isinstance(names, Iterable):
-        raise TypeError(f"{argument} must be a list of column names; got {names!r}.")
-    return [str(name) for name in names]
+def plan_outputs(data: Described, request: Request) -> list[Output]:
+    """The features, then the labels, then the sample weight."""
+    features = _features(data, request)
+    weights = [] if request.sample_weight is None else [request.sample_weight]
+    _check_columns(data, "label", [name for name in request.labels if name not in request.joins])
+    _check_columns(data, "sample_weight", weights)
+    _check_dtypes(request, features, weights)
+    outputs = [
+        _declared(data, request, name, request.inputs[name])
+        if request.inputs
+        else _as_stored(data, request, name)
+        for name in features
+    ]
+    outputs += [_as_stored(data, request, name, "label") for name in request.labels]
+    return outputs + [_as_stored(data, request, name, "sample weight") for name in weights]
 
 
-def _groups(
-    known: list[str],
-    labels: list[str],
-    join: Mapping[str, Sequence[str]],
-    columns: Sequence[str] | None,
-) -> dict[str, list[str]]:
-    """The columns of each tensor."""
-    joins = {name: names_in(f"join['{name}']", members) for name, members in join.items()}
-    for name, members in joins.items():
+def _features(data: Described, request: Request) -> list[str]:
+    for name, members in request.joins.items():
         if not members:
             raise ValueError(f"join['{name}'] is empty: list the columns to join.")
-        _check_known(f"join['{name}']", members, known, "a column")
-    _check_known("label", labels, [*known, *joins], "a column")
-    wanted = known if columns is None else names_in("columns", columns)
-    _check_known("columns", wanted, known, "a column")
-    joined = {member for members in joins.values() for member in members}
-    alone = [name for name in wanted if columns is not None or name not in joined]
-    if taken := [name for name in alone if name in joins]:
+        _check_columns(data, f"join['{name}']", members)
+    joins = [name for name in request.joins if name not in request.labels]
+    if request.inputs:
+        _check_known("join", joins, request.inputs, "an input")
+        _check_columns(data, "inputs", [name for name in request.inputs if name not in joins])
+        return list(request.inputs)
+    if request.columns is None:
+        joined = set(itertools.chain(*request.joins.values()))
+        alone = [name for name in data.names() if name not in joined]
+    else:
+        _check_columns(data, "columns", alone := request.columns)
+    if taken := [name for name in alone if name in request.joins]:
         raise ValueError(f"The joined batch '{taken[0]}' has the name of a column. Rename it.")
-    groups = {name: [name] for name in [*alone, *labels]} | joins
-    if not groups.keys() - labels:
-        raise ValueError(f"No column is left to be a feature. The data's columns are {known}.")
-    return groups
+    others = {*request.labels, request.sample_weight}
+    features = [name for name in dict.fromkeys(alone) if name not in others] + joins
+    if not features:
+        raise ValueError(f"No column is left to be a feature. The data has {data.names()}.")
+    return features
 
 
-def _check_known(argument: str, names: Iterable[str], known: list[str], what: str) -> None:
+def _check_columns(data: Described, argument: str, names: Iterable[str]) -> None:
+    if absent := [name for name in names if not data.has(name)]:
+        known = data.names()
+        if fields := [name for name in known if name.startswith(f"{absent[0]}.")]:
+            raise TypeError(f"Column '{absent[0]}' holds structs. Name their fields: {fields}.")
+        _check_known(argument, absent, known, "a column", data.absence())
+
+
+def _check_known(
+    argument: str, names: Iterable[str], known: Iterable[str], what: str, reasons: str = ""
+) -> None:
+    known = dict.fromkeys(known)
     for name in names:
         if name not in known:
-            close = difflib.get_close_matches(str(name), known, 1)
-            hint = f"Did you mean '{close[0]}'?" if close else f"Choose from {known}."
-            raise ValueError(f"{argument} names '{name}', which is not {what}. {hint}")
+            close = difflib.get_close_matches(name, known, 1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {list(known)[:100]}."
+            raise ValueError(f"{argument} names '{name}', which is not {what}. {hint}{reasons}")
 
 
-def _contents(source: Source, name: str) -> Contents:
-    """What a column holds, over all the types that files give it."""
-    types = source.types(name)
-    stored = [contents_of(name, arrow_type) for arrow_type in types]
-    depth = max(one.depth for one in stored)
-    typed = [one for one in stored if one.kind]
-    kinds, layouts = {one.kind for one in typed}, {(one.depth, one.shape) for one in typed}
-    shape = max(one.shape for one in stored)
-    if layouts - {(depth, shape)} or (len(kinds) > 1 and kinds & {"string", "time"}):
-        described = ", ".join(f"{kind} in '{place}'" for kind, place in types.items())
-        raise TypeError(f"Column '{name}' is {described}. Store it as one type in all the files.")
-    floats = [kind for kind in FLOATS if kind in kinds]
-    if len(kinds) < 2:
-        kind = next(iter(kinds), None)
-    elif len(kinds) == len(floats):
-        kind = floats[-1]
-    else:  # pandas writes an integer column as floats in the files where it has a null
-        kind = "int64" if not floats or _scan(source, name)[0] else "float64"
-    return Contents(kind, depth, shape)
+def _check_dtypes(request: Request, features: list[str], weights: list[str]) -> None:
+    others = [*request.labels, *weights, *itertools.chain(*request.joins.values())]
+    _check_known("dtypes", request.dtypes, [*features, *others], "read")
+    if request.inputs and (both := request.dtypes.keys() & request.inputs.keys() - set(others)):
+        raise ValueError(
+            f"inputs already gives the type of {sorted(both)}. Leave them out of dtypes."
+        )
 
 
-def _check_joinable(name: str, contents: dict[str, Contents]) -> None:
-    for member, one in contents.items():
-        if one.depth + len(one.shape) > 1:
+def _declared(data: Described, request: Request, name: str, declared: Any) -> Output:
+    """The tensor for a `keras.Input`."""
+    dtype, given = tf.as_dtype(declared.dtype), tuple(declared.shape[1:])
+    form = "ragged" if declared.ragged else "sparse" if declared.sparse else "dense"
+    members, features = request.joins.get(name), ()
+    if members:
+        if not given or given[0] not in (None, len(members)):
+            raise ValueError(
+                f"join['{name}'] has {len(members)} columns, so its input needs a shape such as "
+                f"[{len(members)}, None]; got {list(given)}."
+            )
+        features, given = (len(members),), given[1:]
+    shape = (None,) * len(given) if form == "sparse" else given
+    columns = []
+    for member in members or [name]:
+        stored = data.stored(member, infer=False)
+        own = _member_dtype(request, member, stored, dtype) if members else dtype
+        splits = request.list_sep is not None and any(length != 1 for length in shape)
+        _check_kinds(member, stored, own, parses_strings=splits)
+        _check_shape(member, stored, shape, own, splits)
+        keys = bool(members) and dtype == tf.int64
+        list_sep = request.list_sep if splits else None
+        columns.append(Column(member, own, shape, None, keys, list_sep, bool(members)))
+    return Output(name, tuple(columns), dtype, (*features, *shape), form, (*features, *given))
+
+
+def _as_stored(data: Described, request: Request, name: str, role: str | None = None) -> Output:
+    """The tensor of a column or a joined batch for which there is no input."""
+    members, asked = request.joins.get(name), request.dtypes.get(name)
+    if role == "sample weight":
+        asked = asked or tf.float32
+    if members:
+        return _joined_as_stored(data, request, name, members, role)
+    stored = data.stored(name, infer=asked is None)
+    dtype, shape = asked or _stored_dtype(name, stored), _stored_shape(name, stored)
+    _check_kinds(name, stored, dtype)
+    null_error = _null_error(name, role, name in request.dtypes and dtype.is_floating)
+    if not (role or asked or shape) and dtype == tf.int64:
+        null_error = (
+            f"Column '{name}' has a null, which may be a missing id or a missing number. Pass "
+            f"inputs=model, or else dtypes={{'{name}': 'int64'}} to get NO_ID, or 'float32' to "
+            "get NaN."
+        )
+    column = Column(name, dtype, shape, null_error, holds_keys=True)
+    return Output(name, (column,), dtype, shape, "ragged" if None in shape else "dense")
+
+
+def _joined_as_stored(
+    data: Described, request: Request, name: str, members: list[str], role: str | None
+) -> Output:
+    asked = request.dtypes.get(name)
+    stored = {one: data.stored(one, infer=one not in request.dtypes) for one in members}
+    kinds = {contents.kind for one in stored.values() for contents in one} - {"null"}
+    floats = {"float64" if kind == "time" else kind for kind in kinds}
+    are_weights = floats and all(kind.startswith("float") for kind in floats)
+    dtype = asked or (tf.as_dtype(max(floats)) if are_weights else tf.int64)
+    columns = []
+    for member in members:
+        own = _member_dtype(request, member, stored[member], dtype)
+        _check_kinds(member, stored[member], own)
+        if len(_stored_shape(member, stored[member])) > 1:
             raise ValueError(
                 f"Column '{member}' holds nested lists, but the joined batch '{name}' takes one "
                 "id or one list for each row. Leave the column out of join."
             )
+        null_error = _null_error(member, role, asked is not None and dtype.is_floating)
+        columns.append(Column(member, own, (None,), null_error, holds_keys=True, joined=True))
+    return Output(name, tuple(columns), dtype, (len(members), None), "ragged")
 
 
-def _asked_dtype(name: str, asked: Any, contents: dict[str, Contents], joined: bool) -> str:
-    dtype = asked if isinstance(asked, str) else _name_of_type(asked)
-    check_choice(f"dtypes['{name}']", dtype, ("int64", *FLOATS))
-    strings = [member for member, one in contents.items() if one.kind == "string"]
-    if strings and not (joined and dtype == "int64"):
-        raise TypeError(
-            f"Column '{strings[0]}' holds strings, which cannot be read as {dtype}. Convert it to "
-            f"numbers first, or leave '{name}' out of dtypes."
-        )
-    return dtype
+def _member_dtype(request: Request, name: str, stored: Stored, joined: tf.DType) -> tf.DType:
+    """A joined batch of int64 takes strings too, as their keys."""
+    asked = request.dtypes.get(name)
+    if joined != tf.int64 or asked not in (None, tf.string):
+        return joined
+    if asked is None and any(one.kind == "string" for one in stored):
+        return _stored_dtype(name, {one: at for one, at in stored.items() if one.kind != "text"})
+    return asked or joined
 
 
-def _name_of_type(dtype: Any) -> str:
-    """Python's `int` and `float` mean what they do to pandas."""
-    return dtype.name if isinstance(dtype, tf.DType) else np.dtype(dtype).name
+def _null_error(name: str, role: str | None, asked_for_floats: bool) -> str | None:
+    if role is None or (role == "label" and asked_for_floats):
+        return None
+    as_nan = f" To get NaN for a null number, pass dtypes={{'{name}': 'float32'}}."
+    advice = as_nan if role == "label" else ""
+    return f"The {role} '{name}' has a null. Drop those rows or fill them.{advice}"
 
 
-def _natural_dtype(source: Source, contents: dict[str, Contents], joined: bool) -> str:
-    kinds = {"float64" if one.kind == "time" else one.kind for one in contents.values()} - {None}
-    if kinds and kinds <= set(FLOATS):
-        return max(map(str, kinds))
-    return "int64" if joined or not kinds else str(kinds.pop())
+def _stored_dtype(name: str, stored: Stored) -> tf.DType:
+    kinds = {one.kind for one in stored} - {"null", "other"}
+    if len(kinds) > 1 and kinds & {"string", "time"}:
+        raise _conflict(name, stored, ", or ask for one in inputs or dtypes")
+    floats = [kind for kind in kinds if kind.startswith("float")]
+    if kinds == {"time"} or 0 < len(floats) < len(kinds):
+        return tf.float64
+    return tf.as_dtype(max(kinds, default="int64"))  # the wider type has the later name
 
 
-def _were_integers(source: Source, contents: dict[str, Contents], dtype: str) -> bool:
-    """Whether the columns look like integers that pandas made float64 to hold a null."""
-    if dtype != "float64" or any(one.kind != "float64" or one.shape for one in contents.values()):
-        return False
-    if not any(map(source.may_have_nulls, contents)):
-        return False
-    has_nulls = has_numbers = False
-    for name in contents:
-        whole, nulls, numbers = _scan(source, name)
-        if not whole:
-            return False
-        has_nulls, has_numbers = has_nulls or nulls, has_numbers or numbers
-    return has_nulls and has_numbers
+def _stored_shape(name: str, stored: Stored) -> Shape:
+    shape = max((one.shape for one in stored), key=len)
+    if any(one.shape != shape for one in stored if one.kind != "null"):
+        raise _conflict(name, stored)
+    return shape
 
 
-def _scan(source: Source, name: str) -> tuple[bool, bool, bool]:
-    """Whether a column's floats are all whole, whether one is null, and whether one is not."""
-    nulls = numbers = False
-    for piece in map(innermost, source.scan(name)):
-        if pa.types.is_decimal(piece.type) and piece.type.scale:
-            return False, nulls, numbers
-        if pa.types.is_floating(piece.type):
-            values = piece.to_numpy()
-            if fractions(values).size:
-                return False, nulls, numbers
-            missing = np.isnan(values)
-            nulls, numbers = nulls or bool(missing.any()), numbers or not missing.all()
-    return True, nulls, numbers
+def _conflict(name: str, stored: Stored, other_cure: str = "") -> TypeError:
+    return TypeError(
+        f"Column '{name}' is {', '.join(stored.values())}. Store it as one type in all the "
+        f"files{other_cure}."
+    )
+
+
+def _check_kinds(name: str, stored: Stored, dtype: tf.DType, parses_strings: bool = False) -> None:
+    for contents, place in stored.items():
+        if contents.kind == "other":
+            raise TypeError(
+                f"Column '{name}' holds {place}, which no tensor can. Convert it to numbers, "
+                "strings or lists of them, or leave it out by passing inputs= or columns=."
+            )
+        if contents.kind == "string" and dtype != tf.string and not parses_strings:
+            raise TypeError(
+                f"Column '{name}' holds strings ({place}), which cannot be read as {dtype.name}. "
+                'Convert it to numbers, or read it as strings: keras.Input(..., dtype="string").'
+            )
+        if dtype == tf.string and contents.kind not in ("string", "text", "int64", "null"):
+            raise TypeError(
+                f"Column '{name}' holds {place}, which has no single spelling as a string. "
+                "Convert it to strings or integers first."
+            )
+
+
+def _check_shape(name: str, stored: Stored, shape: Shape, dtype: tf.DType, splits: bool) -> None:
+    for contents, place in stored.items():
+        added: Sequence[int | None] = shape[len(contents.shape) :]
+        if splits and contents.kind in ("text", "string"):
+            added = added[1:]
+        elif contents.kind == "text" and dtype == tf.string and any(n != 1 for n in added):
+            raise ValueError(
+                f"The input for '{name}' takes lists, but the column is {place}. Pass list_sep to "
+                "say what separates the strings in a cell."
+            )
+        elif len(shape) == 1 and not dtype.is_floating:
+            added = ()  # a single id is a bag of one
+        fits = contents.kind == "null" or all(n == 1 for n in added) or added == shape == (None,)
+        if len(contents.shape) > len(shape) or not fits:
+            raise ValueError(
+                f"Column '{name}' is {place}, which does not fit an input of shape {list(shape)}. "
+                "A single value needs the shape [], and a list needs [None] and ragged=True, or "
+                "its length. For lists that are written as text, pass list_sep."
+            )

@@ -1,258 +1,208 @@
-"""Streams Parquet files as blocks of rows, in memory that does not grow with the files."""
+"""Reads a Parquet file in parts of bounded size, however large its row groups and values are."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import glob
 import itertools
-import os
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import PurePath
+from fractions import Fraction
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.dataset
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tf_embag.data.columns import Column, to_numpy
-from tf_embag.data.source import column_names
+from tf_embag.data.contents import (
+    LISTS,
+    Contents,
+    Leaf,
+    Nested,
+    column_names,
+    index_values,
+    is_string,
+    leaves,
+    range_index,
+    unnest,
+)
+from tf_embag.data.values import Column
 
-# A block costs some Python for each column, which this many decoded bytes make negligible.
-BLOCK_BYTES = 32 * 2**20
-# A shuffled block draws on this many row groups at once, since neighbouring rows are often alike.
-MIXED_ROW_GROUPS = 4
-# Without a buffer, Arrow reads a column's whole chunk, and a file may be one row group.
-_READ_BUFFER_BYTES = 64 * 2**10
+_MEGABYTE = 2**20
+_OPTIONS = {
+    # Without a buffer, Arrow reads a column's whole chunk, and a file may be one row group.
+    "buffer_size": 64 * 2**10,
+    "pre_buffer": False,
+    "page_checksum_verification": True,
+    # Spark's timestamps. In Arrow's default, nanoseconds, those after the year 2262 wrap around.
+    "coerce_int96_timestamp_unit": "us",
+}
+# Writers keep a page, and a chunk's dictionary, to about a megabyte each.
+_OPEN_COLUMN_BYTES = 3 * _MEGABYTE
 
 
-@dataclass(frozen=True, eq=False)
-class _File:
-    """What is kept of a file's footer, which is itself too large to keep for many files."""
+class ParquetFile:
+    """A file is read in pieces, each of which is a run of row groups."""
 
-    path: str
-    schema: pa.Schema
-    partition: dict[str, pa.Scalar]  # the columns that folders such as day=3 stand for
-    rows: int
-    row_groups: int
+    def __init__(self, path: str, most_pieces: int, like: ParquetFile | None) -> None:
+        self.path = path
+        with pq.ParquetFile(path, **_OPTIONS) as opened:
+            schema, footer = opened.schema_arrow, opened.metadata
+        self.footer: pq.FileMetaData | None = footer  # may be dropped, to be read again
+        self.rows: int = footer.num_rows
+        self._index = range_index(schema)
+        # Files of one schema share its description.
+        same = like is not None and like._schema == schema
+        self._schema: pa.Schema = like._schema if like and same else schema
+        self._leaves: dict[str, Leaf] = like._leaves if like and same else _leaves(schema, path)
+        counts = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
+        self._starts = [0, *itertools.accumulate(counts)]
+        step = max(1, -(-len(counts) // most_pieces))
+        self._pieces = [range(g, min(g + step, len(counts))) for g in range(0, len(counts), step)]
+        self.piece_sizes = [self._starts[p.stop] - self._starts[p.start] for p in self._pieces]
+
+    def columns(self) -> dict[str, tuple[Contents, Any]]:
+        index = dict.fromkeys(self._index, (Contents("int64"), pa.int64()))
+        return index | {name: (leaf.contents, leaf.type) for name, leaf in self._leaves.items()}
+
+    def reader_bytes(self, columns: Sequence[Column]) -> int:
+        """About how much memory it takes to read a piece."""
+        footer = self._footer()
+        group = max(map(footer.row_group, range(footer.num_row_groups)), key=lambda g: g.num_rows)
+        chunks = list(map(group.column, _chunk_numbers(footer, self._stored(columns))))
+        pages = sum(min(3 * one.total_uncompressed_size, _OPEN_COLUMN_BYTES) for one in chunks)
+        return pages + 4 * min(_part_bytes(len(chunks)), sum(map(_decoded_bytes, chunks)))
+
+    def read(
+        self, piece: int, share: tuple[Fraction, Fraction], columns: Sequence[Column]
+    ) -> Iterator[tuple[int, dict[str, Nested]]]:
+        """Each part's number of rows, and those of the columns that the file has."""
+        groups = self._pieces[piece]
+        start, stop = (self._starts[groups.start] + int(f * self.piece_sizes[piece]) for f in share)
+        used = [self._leaves[one.name] for one in columns if one.name in self._leaves]
+        index = [one.name for one in columns if one.name in self._index]
+        for table in self._tables(groups, start, stop, self._stored(columns)):
+            stored = dict(zip(table.column_names, table.columns, strict=True))
+            part = {leaf.name: unnest(stored[leaf.column], leaf.fields) for leaf in used}
+            for name in index:
+                values = index_values(name, self._index[name], self.rows, start, start + len(table))
+                part[name] = Nested([], values)
+            start += len(table)
+            yield len(table), part
+
+    def _stored(self, columns: Sequence[Column]) -> list[str]:
+        used = (self._leaves[one.name].column for one in columns if one.name in self._leaves)
+        # Arrow needs a column to count the rows by.
+        return list(dict.fromkeys(used)) or self._schema.names[:1]
+
+    def _footer(self) -> pq.FileMetaData:
+        return self.footer or pq.read_metadata(self.path)
+
+    def _tables(self, groups: range, start: int, stop: int, names: list[str]) -> Iterator[pa.Table]:
+        footer = self._footer()
+        numbers = _chunk_numbers(footer, names)
+        limit = _part_bytes(len(numbers))
+
+        def batches(file: pa.NativeFile) -> Iterator[tuple[pa.RecordBatch, int]]:
+            for group in groups:
+                row = self._starts[group]
+                if row >= stop or self._starts[group + 1] <= max(row, start):
+                    continue
+                for batch in _batches(file, footer, group, names, numbers, limit):
+                    first, row = row, row + len(batch)
+                    if row > start:
+                        yield from _bounded(batch[max(0, start - first) : stop - first], 2 * limit)
+                    if row >= stop:
+                        break
+
+        with pa.OSFile(self.path) as file:
+            yield from _combined(batches(file), limit // 2)
 
 
-_Piece = tuple[_File, pa.RecordBatch]
+def _leaves(schema: pa.Schema, path: str) -> dict[str, Leaf]:
+    names = set(column_names(schema.names, f"'{path}'"))
+    found = [one for f in schema if f.name in names for one in leaves(f.name, f.type)]
+    return dict(zip(column_names([one.name for one in found], f"'{path}'"), found, strict=True))
 
 
-class ParquetFiles:
-    def __init__(self, paths: Sequence[str | os.PathLike[str]]) -> None:
-        self._files: list[_File] = []
-        self._types: dict[str, dict[pa.DataType, str]] = {}
-        for path, partition in itertools.chain.from_iterable(_find(os.fspath(p)) for p in paths):
-            with _reading(path), pq.ParquetFile(path) as opened:
-                schema, footer = opened.schema_arrow, opened.metadata
-            if self._files and schema == self._files[-1].schema:
-                schema = self._files[-1].schema  # one copy for all
-            partition = {key: value for key, value in partition.items() if key not in schema.names}
-            self._files.append(
-                _File(path, schema, partition, footer.num_rows, footer.num_row_groups)
-            )
-            stored = {name: schema.field(name).type for name in column_names(schema.names, path)}
-            for name, kind in (stored | {k: v.type for k, v in partition.items()}).items():
-                self._types.setdefault(name, {}).setdefault(kind, path)
-        self.names = list(self._types)
-        self.rows = sum(file.rows for file in self._files)
+def _part_bytes(chunks: int) -> int:
+    """A part costs some Python for each column, which this many decoded bytes make small."""
+    return min(max(4 * _MEGABYTE, chunks * _MEGABYTE // 4), 16 * _MEGABYTE)
 
-    def types(self, name: str) -> dict[pa.DataType, str]:
-        return self._types[name]
 
-    def may_have_nulls(self, name: str) -> bool:
-        return name not in self._without_nulls
-
-    def scan(self, name: str) -> Iterator[pa.ChunkedArray]:
-        for file in self._files:
-            if name in file.schema.names:
-                for _, piece in _read(file, _footer(file), None, [name], 2**13):
-                    yield pa.chunked_array([piece[name]])
-
-    def rows_per_block(self, names: list[str]) -> int:
-        """How many rows fill BLOCK_BYTES, judged by the first row group of the longest file."""
-        file = max(self._files, key=lambda file: file.rows)
-        if not file.rows:
-            return 1
-        footer = _footer(file)
-        group = next(g for g in map(footer.row_group, range(file.row_groups)) if g.num_rows)
-        chunks = (group.column(i) for i in range(group.num_columns))
-        used = [chunk for chunk in chunks if _name_of(chunk, file) in names]
-        size = sum(map(_decoded_bytes, used)) + 8 * len(names) * group.num_rows
-        return max(1, BLOCK_BYTES * group.num_rows // size)
-
-    def blocks(
-        self, columns: Sequence[Column], rows: int, random: np.random.Generator | None
-    ) -> Iterator[tuple[tuple[np.ndarray, ...], ...]]:
-        """Each column's `to_numpy`, for `rows` rows at a time. `random` shuffles the row groups."""
-        names = list({column.name: None for column in columns})
-        if random is None:
-            streams = (_read(file, _footer(file), None, names, rows) for file in self._files)
-            pieces: Iterable[_Piece] = itertools.chain.from_iterable(streams)
-        else:
-            pieces = self._mixed(names, rows, random)
-        return (_block_to_numpy(block, columns) for block in _regrouped(pieces, rows))
-
-    def _mixed(self, names: list[str], rows: int, random: np.random.Generator) -> Iterator[_Piece]:
-        groups = [(file, group) for file in self._files for group in range(file.row_groups)]
-        footer = functools.lru_cache(2 * MIXED_ROW_GROUPS)(_footer)
-        rows = -(-rows // MIXED_ROW_GROUPS)
-        waiting = (
-            _read(file, footer(file), [group], names, rows)
-            for file, group in (groups[i] for i in random.permutation(len(groups)))
+def _chunk_numbers(footer: pq.FileMetaData, names: list[str]) -> list[int]:
+    """Which of a row group's chunks belong to the columns, by paths like 'items.list.element'."""
+    wanted, schema = set(names), footer.schema
+    return [
+        number
+        for number in range(footer.num_columns)
+        if wanted.intersection(
+            itertools.accumulate(schema.column(number).path.split("."), "{}.{}".format)
         )
-        reading = deque(itertools.islice(waiting, MIXED_ROW_GROUPS))
-        while reading:
-            stream = reading.popleft()
-            if (piece := next(stream, None)) is None:
-                reading.extend(itertools.islice(waiting, 1))
-            else:
-                yield piece
-                reading.append(stream)
-
-    @functools.cached_property
-    def _without_nulls(self) -> set[str]:
-        names = set(self.names)
-        for file in self._files:
-            footer = _footer(file)
-            for group in map(footer.row_group, range(file.row_groups)):
-                for chunk in map(group.column, range(group.num_columns)):
-                    if chunk.statistics is None or chunk.statistics.null_count != 0:
-                        names.discard(_name_of(chunk, file))
-        return names
-
-
-def _find(path: str) -> list[tuple[str, dict[str, pa.Scalar]]]:
-    """The files that a path, a folder or a pattern names, each with its partition's values."""
-    path = os.path.expanduser(path)
-    if os.path.isfile(path):
-        return [(os.path.abspath(path), {})]
-    if os.path.isdir(os.path.join(path, "_delta_log")):
-        raise ValueError(
-            f"'{path}' is a Delta Lake table, whose folder also keeps rows that were deleted or "
-            "replaced. Pass the list of its current files, or load it as an Arrow table."
-        )
-    if os.path.isdir(path):
-        with _reading(path):
-            folder = pyarrow.dataset.dataset(os.path.abspath(path), partitioning="hive")
-        found = [(part.path, _partition(part, folder.schema)) for part in folder.get_fragments()]
-    else:
-        matches = sorted(glob.glob(path, recursive=True))
-        matches = [match for match in matches if not _is_a_writers_own(match, path)]
-        if "**" in path:  # which already matches the files in every folder that it matches
-            matches = list(filter(os.path.isfile, matches))
-        found = [file for match in matches for file in _find(match)]
-    if not found:
-        raise FileNotFoundError(
-            f"There is no file at '{path}'. Give a local Parquet file, a folder of them, or a "
-            "pattern such as 'clicks/*.parquet'."
-        )
-    return found
-
-
-def _is_a_writers_own(match: str, pattern: str) -> bool:
-    """Whether a wildcard took in _SUCCESS, _temporary or the like. In a folder Arrow skips them."""
-    by_wildcard = set(PurePath(match).parts) - set(PurePath(pattern).parts)
-    return any(part.startswith("_") for part in by_wildcard)
-
-
-def _partition(fragment: Any, schema: pa.Schema) -> dict[str, pa.Scalar]:
-    values = pyarrow.dataset.get_partition_keys(fragment.partition_expression)
-    return {name: pa.scalar(value, schema.field(name).type) for name, value in values.items()}
-
-
-@contextlib.contextmanager
-def _reading(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowException, OSError) as error:
-        raise ValueError(
-            f"'{path}' cannot be read as Parquet: {error}\nFor another format, such as CSV, load "
-            "the file with pandas and pass the DataFrame."
-        ) from None
-
-
-def _footer(file: _File) -> pq.FileMetaData:
-    with _reading(file.path), pq.ParquetFile(file.path) as opened:
-        found = opened.metadata.num_rows, opened.metadata.num_row_groups, opened.schema_arrow
-        footer = opened.metadata
-    if found != (file.rows, file.row_groups, file.schema):
-        raise ValueError(f"'{file.path}' has changed since the dataset was made. Make it again.")
-    return footer
-
-
-def _name_of(chunk: pq.ColumnChunkMetaData, file: _File) -> str:
-    """The column of a chunk, whose path may be 'items.list.element'."""
-    name = chunk.path_in_schema
-    while "." in name and file.schema.get_field_index(name) < 0:
-        name = name.rpartition(".")[0]
-    return name
+    ]
 
 
 def _decoded_bytes(chunk: pq.ColumnChunkMetaData) -> int:
-    if chunk.physical_type.endswith("BYTE_ARRAY"):  # each becomes an object in Python
-        return 64 * chunk.num_values + chunk.total_uncompressed_size
-    return 8 * chunk.num_values
+    is_text = chunk.physical_type.endswith("BYTE_ARRAY")
+    return 8 * chunk.num_values + is_text * chunk.total_uncompressed_size
 
 
-def _read(
-    file: _File, footer: pq.FileMetaData, groups: list[int] | None, names: list[str], rows: int
-) -> Iterator[_Piece]:
-    if not file.rows:
+def _batches(
+    file: pa.NativeFile,
+    footer: pq.FileMetaData,
+    group: int,
+    names: list[str],
+    numbers: list[int],
+    limit: int,
+) -> Iterator[pa.RecordBatch]:
+    described = footer.row_group(group)
+    chunks = list(map(described.column, numbers))
+    # A footer doesn't tell how long repeated strings are in all. They stay codes until we know.
+    coded = [
+        one.path_in_schema
+        for one in chunks
+        if one.physical_type == "BYTE_ARRAY"
+        and one.has_dictionary_page
+        and one.total_uncompressed_size < 2 * _MEGABYTE + 3 * one.num_values
+    ]
+    rows = limit * described.num_rows // max(1, sum(map(_decoded_bytes, chunks)))
+    opened = pq.ParquetFile(file, metadata=footer, read_dictionary=coded, **_OPTIONS)
+    return opened.iter_batches(min(max(1, rows), 2**16), [group], names)
+
+
+def _bounded(batch: pa.RecordBatch, limit: int) -> Iterator[tuple[pa.RecordBatch, int]]:
+    """Slices that stay within the limit when their codes become strings, with their sizes."""
+    size = sum(map(_expanded_bytes, batch.columns))
+    if size <= limit or len(batch) == 1:
+        yield batch, size
         return
-    stored = [name for name in names if file.schema.get_field_index(name) >= 0]
-    options = {"buffer_size": _READ_BUFFER_BYTES, "pre_buffer": False}
-    with _reading(file.path), pq.ParquetFile(file.path, metadata=footer, **options) as opened:
-        # Arrow's threads nearly double the work, and take the cores from the training step.
-        for piece in opened.iter_batches(rows, groups, stored, use_threads=False):
-            yield file, piece
+    step = max(1, len(batch) * limit // (2 * size))
+    for start in range(0, len(batch), step):
+        yield from _bounded(batch[start : start + step], limit)
 
 
-def _regrouped(pieces: Iterable[_Piece], rows: int) -> Iterator[dict[_File, list[pa.RecordBatch]]]:
-    """Blocks of exactly `rows` rows, and a last one of those that remain."""
-    block: dict[_File, list[pa.RecordBatch]] = {}
-    room = rows
-    for file, piece in pieces:
-        start = 0
-        while start < len(piece):
-            count = min(room, len(piece) - start)
-            block.setdefault(file, []).append(piece.slice(start, count))
-            start, room = start + count, room - count
-            if not room:
-                yield block
-                block, room = {}, rows
-    if block:
-        yield block
+def _expanded_bytes(array: pa.Array) -> int:
+    kind = array.type
+    if isinstance(kind, pa.DictionaryType) and is_string(kind.value_type):
+        lengths = pc.binary_length(array.dictionary).take(array.indices)
+        return 8 * len(array) + (pc.sum(lengths).as_py() or 0)
+    if isinstance(kind, pa.StructType):
+        return sum(map(_expanded_bytes, array.flatten()))
+    if isinstance(kind, LISTS) and not pa.types.is_primitive(kind.value_type):
+        is_map = pa.types.is_map(kind)  # beside a field that is read
+        return array.nbytes if is_map else 4 * len(array) + _expanded_bytes(array.flatten())
+    return array.nbytes
 
 
-def _block_to_numpy(
-    block: dict[_File, list[pa.RecordBatch]], columns: Sequence[Column]
-) -> tuple[tuple[np.ndarray, ...], ...]:
-    by_file = [_pieces_to_numpy(file, columns, pieces) for file, pieces in block.items()]
-    block.clear()  # or the generators would hold its Arrow memory while they read the next
-    if len(by_file) == 1:
-        return tuple(map(tuple, by_file[0]))
-    by_column = zip(*by_file, strict=True)
-    return tuple(tuple(map(np.concatenate, zip(*parts, strict=True))) for parts in by_column)
-
-
-def _pieces_to_numpy(
-    file: _File, columns: Sequence[Column], pieces: list[pa.RecordBatch]
-) -> list[list[np.ndarray]]:
-    table, rows = pa.Table.from_batches(pieces), sum(map(len, pieces))
-    stored = dict(zip(table.column_names, table.columns, strict=True))
-
-    def array(name: str) -> pa.ChunkedArray:
-        if name in stored:
-            return stored[name]
-        return pa.chunked_array([pa.repeat(file.partition.get(name), rows)])
-
-    try:
-        return [to_numpy(column, array(column.name)) for column in columns]
-    except ValueError as error:
-        raise ValueError(f"In '{file.path}': {error}") from None
+def _combined(batches: Iterable[tuple[pa.RecordBatch, int]], least: int) -> Iterator[pa.Table]:
+    """Joins small batches, as small row groups give."""
+    held: list[pa.RecordBatch] = []
+    total = 0
+    for batch, size in batches:
+        if held and batch.schema != held[0].schema:
+            yield pa.Table.from_batches(held)
+            held, total = [], 0
+        held.append(batch)
+        total += size
+        if total >= least:
+            yield pa.Table.from_batches(held)
+            held, total = [], 0
+    if held:
+        yield pa.Table.from_batches(held)

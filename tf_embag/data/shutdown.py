@@ -10,10 +10,6 @@ import atexit
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from typing import TypeVar
-
-_Block = TypeVar("_Block")
 
 # TensorFlow runs its own Python around each read, and may start one more read straight after it.
 _QUIET_SECONDS = 0.2
@@ -24,14 +20,15 @@ _exiting = threading.Event()
 _reading_threads: set[int] = set()
 
 
-def until_exit(blocks: Iterator[_Block]) -> Iterator[_Block]:
-    """The blocks, which end early if the program is exiting."""
+class ExitingError(Exception):
+    """The program is exiting, so nobody will take what is being read."""
 
-    def read() -> _Block | None:
-        _reading_threads.add(threading.get_ident())
-        return None if _exiting.is_set() else next(blocks, None)
 
-    return iter(read, None)
+def check_running() -> None:
+    """Notes that this thread reads, and stops it if the program is exiting."""
+    _reading_threads.add(threading.get_ident())
+    if _exiting.is_set():
+        raise ExitingError
 
 
 @atexit.register
