@@ -7,6 +7,7 @@ import sys
 import weakref
 from pathlib import Path
 
+import click_models
 import keras
 import numpy as np
 import pytest
@@ -422,3 +423,19 @@ def test_fit_builds_a_subclassed_model_in_bfloat16(engine):
         model.fit(data, shuffle=False, verbose=0)
         moved = model.bag.get_tables()["t"][:, 0] > 0.4
     assert list(np.flatnonzero(moved)) == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["V1", "V2"])
+def test_the_steps_of_our_model_never_wait_for_the_host(engine):
+    names = ["numbers", "ragged", "sparse"]
+    with tpu_strategy(engine) as strategy:
+        with strategy.scope():
+            model = click_models.functional(names, engine=TPUEngine(optimizers.SGD(), 2))
+            click_models.compiled(model)
+        model.fit(click_models.batches(7, 4, names), verbose=0)
+        whole_and_short = list(model.train_function._graphs[0].by_layout.values())
+        assert len(whole_and_short) == 2
+        for function in whole_and_short:
+            assert not waits_for_host(bridged(function)[1])
+            assert engine == "V2" or not left_in_the_step(function)

@@ -4,6 +4,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from click_models import INPUTS
+from click_models import batches as click_batches
 from conformance import collection, collection_batches, per_replica, stepper
 from stand_ins import tpu_strategy
 from traces import bridged, left_in_the_step, ops_of, trace, waits_for_host
@@ -24,7 +26,8 @@ def strategy():
 def assert_stays_on_the_chip(function):
     graph = function.graph.as_graph_def()
     nodes = [*graph.node, *(node for body in graph.library.function for node in body.node_def)]
-    assert not {node.op for node in nodes if not hasattr(tf.raw_ops, node.op)}
+    unlisted = {node.op for node in nodes if not hasattr(tf.raw_ops, node.op)}
+    assert unlisted <= {"XlaSetDynamicDimensionSize"}  # which TPUStrategy itself uses
     assert not any("_xla_outside_compilation" in node.attr for node in nodes)
     host, chip = bridged(function)
     assert "tf_device.launch" not in host and not waits_for_host(chip)
@@ -73,6 +76,37 @@ def test_the_cores_exchange_the_touched_rows_or_the_table_whichever_is_less(
     function = stepper(strategy, layer, optimizer).get_concrete_function(batch)
     sizes = [op.inputs[0].shape.num_elements() for op in ops_of(function, "CrossReplicaSum")]
     assert max(sizes) == largest * SHAPE[1]
+
+
+@slow
+def test_our_model_exchanges_only_the_rows_of_ragged_and_sparse_ids(strategy):
+    def trained():
+        start = keras.initializers.RandomUniform(seed=0)
+        shared = tf_embag.Table("shared", 10_000, 6, embeddings_initializer=start)
+        hashed = tf_embag.Table("hashed", 10_000, 6, embeddings_initializer=start, keys="hash")
+        bags = tf_embag.layers.EmbeddingBagCollection(
+            {"ragged": shared, "sparse": shared, "cut": tf_embag.Feature(hashed, max_length=2)},
+            concatenate=True,
+        )
+        inputs = {name: keras.Input(**INPUTS[name], name=name) for name in ("ragged", "sparse")}
+        model = tf_embag.Model(inputs, bags(inputs | {"cut": inputs["ragged"]}))
+        model.compile(optimizers.Adam(0.1), "mse")
+        model.fit(click_batches(8, 4, list(inputs)), verbose=0)
+        return model
+
+    with strategy.scope():
+        model = trained()
+    for ours, alone in zip(model.get_weights(), trained().get_weights(), strict=True):
+        np.testing.assert_allclose(ours, alone, atol=1e-5)
+    (function,) = model.train_function._graphs[0].by_layout.values()
+    assert_stays_on_the_chip(function)
+    assert all(
+        x.shape.is_fully_defined()
+        for op in ops_of(function, "TPUReplicatedInput")
+        for x in op.inputs
+    )
+    sizes = [op.inputs[0].shape.num_elements() for op in ops_of(function, "CrossReplicaSum")]
+    assert max(sizes) < 400 * 6
 
 
 @slow

@@ -14,7 +14,7 @@ from click_models import NUMERIC, assert_same_run, batches, compiled, functional
 import tf_embag
 from tf_embag import Feature, Table
 from tf_embag.layers import EmbeddingBag, EmbeddingBagCollection
-from tf_embag.training.padding import Capacities
+from tf_embag.training import padding
 from tf_embag.training.steps import Steps
 
 slow = pytest.mark.slow
@@ -109,8 +109,40 @@ def test_joined_batches_and_weights_are_padded_too():
     np.testing.assert_allclose(trained(True), trained(False), rtol=1e-4)
 
 
+@slow
+@pytest.mark.parametrize("examples", [None, 3], ids=["whole", "short"])
+@pytest.mark.parametrize("form", ["ragged", "sparse"])
+def test_xla_reads_padded_ids_in_every_way_also_in_a_tpus_short_batch(form, examples):
+    table = Table("t", 20, 2, embeddings_initializer=START)
+    layer = EmbeddingBagCollection(
+        {
+            "max": Feature(table, combiner="max"),
+            "last": Feature(table, combiner=None, max_length=2, keep="last"),
+            "placed": Feature(table, combiner="sqrtn", max_length=2, position_weights=True),
+        }
+    )
+    ids = tf.ragged.constant([[4, 5, 6], [], [7, 4]], tf.int64)
+    ids = ids.to_sparse() if form == "sparse" else ids
+
+    def results(ids):
+        with tf.GradientTape() as tape:
+            outputs = layer(dict.fromkeys(layer.features, ids))
+            loss = sum(tf.reduce_sum(output**2) for output in outputs.values())
+        return outputs, list(
+            map(tf.convert_to_tensor, tape.gradient(loss, layer.trainable_weights))
+        )
+
+    expected = results(ids)
+    (pieces,), restore = padding.pad(ids, [9, 9])
+    if examples:  # as TPUStrategy pads the one piece that has a size of its own
+        pieces = [x if isinstance(x, tuple) else (tf.pad(x, [[0, 2]]), tf.size(x)) for x in pieces]
+    ours = tf.function(lambda x: results(restore([x])), jit_compile=True, autograph=False)(pieces)
+    for one, other in zip(tf.nest.flatten(ours), tf.nest.flatten(expected), strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-6)
+
+
 def test_many_features_grow_together_and_one_huge_batch_does_not_slow_the_rest():
-    capacities, random = Capacities(), np.random.default_rng(0)
+    capacities, random = padding.Capacities(), np.random.default_rng(0)
     usual = random.integers(1, 50_000, 100)
     sizes = [random.poisson(usual) for _ in range(200)]
     sizes[100] = usual * 50

@@ -112,6 +112,7 @@ def _ragged(pieces: Sequence[Any], shape: tf.TensorShape) -> tf.RaggedTensor:
 
 def _sparse(pieces: Sequence[Any], width: int) -> tf.SparseTensor:
     indices, values, bags = map(_cut, pieces)
-    sparse = tf.SparseTensor(indices, values, tf.concat([tf.shape(bags, tf.int64), [width]], 0))
+    shape = tf.concat([tf.cast(tf.shape(bags), tf.int64), [width]], 0)  # XLA's sizes are int32
+    sparse = tf.SparseTensor(indices, values, shape)
     sparse.set_shape([*bags.shape, width])
     return sparse
