@@ -43,7 +43,7 @@ _export: ContextVar[str | None] = ContextVar("export", default=None)
 
 
 @contextlib.contextmanager
-def exporting(graph: str) -> Iterator[None]:
+def exporting(graph: str | None) -> Iterator[None]:
     """Has this thread trace portable lookups as the `"serving"` or the `"convertible"` graph."""
     token = _export.set(graph)
     try:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import reference
 import tensorflow as tf
+from batches import op_types
 
 import tf_embag
 from tf_embag import NO_ID, Feature, Table
@@ -129,3 +130,74 @@ def test_a_bad_id_is_an_error_in_a_server_and_nan_in_a_converted_file(graph, bad
     pooled = layer(ids)
     assert_close(pooled["c"], [TABLE[0], [np.nan] * 5])
     assert_close(pooled["a"], TABLE[[0, 2]])
+
+
+def many_features(storage, combiner):
+    """Nine features of each form, with other options and batch sizes, and their ids."""
+    features, ids, forms = (
+        {},
+        {},
+        {
+            "ragged": lambda bags: bags,
+            "dense": lambda bags: tf.cast(bags.to_tensor(NO_ID), tf.int32),
+            "single": lambda bags: bags.values,
+        },
+    )
+    for i, (form, make) in enumerate(list(forms.items()) * 9):
+        options = [{}, {"padding_idx": 8}, {"out_of_range": "skip"}][i // 3 % 3]
+        table = Table(f"t{i}", 9, 5, combiner=combiner, **options)
+        features[f"{form}{i}"] = Feature(table, max_length=2 if i % 4 else None)
+        ids[f"{form}{i}"] = make(ragged(IDS)[: i % 7])
+    layer = EmbeddingBagCollection(features)
+    layer.set_tables({f"t{i}": TABLE + i for i in range(len(features))})
+    if storage != "float32":
+        layer.quantize(storage)
+    return layer, ids
+
+
+@pytest.mark.parametrize(
+    ("storage", "combiner"), [("float32", "mean"), ("float32", "max"), ("int4", "sqrtn")]
+)
+def test_many_features_that_are_served_together_give_their_own_answers(storage, combiner):
+    layer, ids = many_features(storage, combiner)
+    expected = layer(ids)
+    with tf_embag.backend("portable"), exporting("serving"):
+        pooled = layer(ids)
+    for name in ids:
+        np.testing.assert_allclose(pooled[name], expected[name], 1e-5, 1e-4, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("ids", "fault"),
+    [
+        (ragged([1, 2, 9], [0, 1, 3]), r"\[9\] at position \[2\] \(bag \[1\]\).*ragged9.*t9"),
+        (ragged([1, 2, 3], [0, 1, 2]), r"ragged9.*end at \[3\]"),
+        (ragged([1, 2, 3], [1, 1, 3]), "ragged9.*start at 0"),
+        (ragged([1, 2, 3], [0, 4, 3]), "ragged9.*never fall"),
+    ],
+)
+def test_the_feature_at_fault_is_named_among_many(ids, fault):
+    layer, good = many_features("float32", "sum")
+    refusal = pytest.raises(tf.errors.InvalidArgumentError, match=fault)
+    with tf_embag.backend("portable"), exporting("serving"), refusal:
+        layer(good | {"ragged9": ids})
+
+
+@pytest.mark.native
+@pytest.mark.slow
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_a_keyed_table_adds_few_nodes_to_a_portable_graph(is_ragged):
+    def nodes(count):
+        tables = {f"t{i}": Table(f"t{i}", 9, 5, keys=tf_embag.Keys()) for i in range(count)}
+        layer = EmbeddingBagCollection(tables, concatenate=True)
+        keys = {name: tf.constant([name, "", "both"]) for name in tables}
+        keys = {name: ragged(one, [0, 2, 3]) if is_ragged else one for name, one in keys.items()}
+        expected = layer(keys, training=True)
+        with tf_embag.backend("portable"), exporting("serving"):
+            serve = tf.function(layer).get_concrete_function(keys)
+        assert_close(serve(keys), expected)
+        return sum(
+            op not in ("Placeholder", "Const") for op in op_types(serve.graph.as_graph_def())
+        )
+
+    assert (nodes(16) - nodes(8)) / 8 <= 25

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -29,14 +29,16 @@ def native_variables(serve: Any, state: Sequence[Any]) -> list[tf.Variable]:
     ]
 
 
-def for_any_device(on_cpu: Any, elsewhere: Any) -> Any:
+def for_any_device(on_cpu: Any, trace_elsewhere: Callable[[], Any]) -> Any:
     """XLA has no fused segment ops, so the export holds both graphs where it can.
 
     TensorFlow drops the other when it optimizes the graph for a device, and XLA compiles the last.
-    The op that chooses needs all its resources on one device, and so does XLA.
+    The op that chooses needs all its resources on one device, and so does XLA, which also
+    takes no strings.
     """
-    if _has_host_resources(on_cpu):
+    if _has_host_resources(on_cpu) or any(one.dtype == tf.string for one in on_cpu.inputs):
         return on_cpu
+    elsewhere = trace_elsewhere()
 
     def serve(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
         return tf_functions.run_by_device(

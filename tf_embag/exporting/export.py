@@ -84,16 +84,15 @@ def _write_saved_model(
     model: keras.Layer, signature: Signature, folder: Path, portable: bool, examples: bool
 ) -> None:
     with choice.backend("portable") if portable else contextlib.nullcontext():
-        with watching_lookups() as lookups:
+        natively = choice.is_native("")
+        with watching_lookups() as lookups, exporting(None if natively else "serving"):
             serve = signature.trace()
         roles = Roles.of(signature, serve, lookups)
         _check_ops(serve.graph, portable)
-        if choice.is_native(""):
-            if _has_our_ops(serve.graph):
-                serve = signature.trace(native_checks=True)
-        else:
-            with exporting("serving"):
-                serve = devices.for_any_device(on_cpu=signature.trace(), elsewhere=serve)
+        if not natively:
+            serve = devices.for_any_device(on_cpu=serve, trace_elsewhere=signature.trace)
+        elif _has_our_ops(serve.graph):
+            serve = signature.trace(native_checks=True)
     signatures = {"serving_default": serve}
     if examples:
         signatures["serving_examples"] = parsing_signature(signature, roles, serve)

@@ -12,8 +12,9 @@ import keras
 import tensorflow as tf
 
 from tf_embag import _assertions
-from tf_embag._graphs import for_serving
+from tf_embag._graphs import export_graph, for_serving
 from tf_embag.backends import library
+from tf_embag.ids.end_to_end import FEWEST_TOGETHER, EndToEnd, check_splits
 from tf_embag.ids.splits import are_valid
 
 _EXAMPLE = 'input_signature={"history": tf.RaggedTensorSpec([None, None], tf.int64)}'
@@ -53,7 +54,7 @@ class Signature:
         def serve(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
             remaining = iter(tensors)
             parts = {name: [next(remaining) for _ in own] for name, own in self.parts.items()}
-            checked = self._check_natively(parts) if native_checks else {}
+            checked = self._check_together(parts, native_checks)
             inputs = [
                 _assemble(name, spec, parts[name], checked.get(name))
                 for name, spec in self.specs.items()
@@ -70,20 +71,26 @@ class Signature:
         specs = [part for own in self.parts.values() for part in own]
         return tf.function(serve, autograph=False).get_concrete_function(*specs)
 
-    def _check_natively(self, parts: Mapping[str, list[tf.Tensor]]) -> dict[str, tf.Tensor]:
+    def _check_together(
+        self, parts: Mapping[str, list[tf.Tensor]], natively: bool
+    ) -> dict[str, tf.Tensor]:
         """The innermost int64 row splits of the ragged inputs, once they are known to be good."""
         names = [
             name
             for name, spec in self.specs.items()
             if getattr(spec, "ragged_rank", 0) and spec.row_splits_dtype == tf.int64
         ]
-        if not names:
+        values, splits = ([parts[name][i] for name in names] for i in (0, -1))
+        subjects = [self.parts[name][-1].name for name in names]
+        if names and natively:
+            checked = library.ops().embag_check_splits(splits=splits, values=values, names=subjects)
+        elif len(names) >= FEWEST_TOGETHER and export_graph() == "serving":
+            shapes = [tf.shape(one, tf.int64) for one in values]
+            counts = tf.concat([one if one.shape[0] == 1 else one[:1] for one in shapes], 0)
+            with tf.control_dependencies(check_splits(EndToEnd(splits), counts, subjects)):
+                checked = tf.identity_n(splits)
+        else:
             return {}
-        checked = library.ops().embag_check_splits(
-            splits=[parts[name][-1] for name in names],
-            values=[parts[name][0] for name in names],
-            names=[self.parts[name][-1].name for name in names],
-        )
         return dict(zip(names, checked, strict=True))
 
 

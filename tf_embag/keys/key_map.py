@@ -175,7 +175,7 @@ class KeyMap:
         return join([rows for rows, _ in found]), tf.concat([version for _, version in found], 0)
 
     def versions(self) -> tf.Tensor:
-        return tf.concat([portable.version(shard.variables) for shard in self.shards], 0)
+        return portable.versions([shard.variables for shard in self.shards])
 
     def version(self) -> np.ndarray:
         # Each shard's version and steps, for `changed_since`.
@@ -327,7 +327,10 @@ class KeyMap:
 
 def _find(variables: MapVariables, keys: tf.Tensor, as_of: Any) -> tuple[tf.Tensor, tf.Tensor]:
     if not is_native("/CPU:0"):
-        return portable.find(variables, keys, as_of)
+        maps, owner = [variables], tf.zeros_like(keys, tf.int32)
+        with tf.control_dependencies([version := portable.versions(maps)]):
+            rows = portable.find(maps, keys, owner)
+        return rows if as_of is None else portable.unchanged(maps, rows, owner, as_of), version
     tensor = IdTensor(keys)
     rows, version = native.find([KeyedTable(variables)], [KeyFeature("", tensor, None, 0)], as_of)
     return rows[tensor], version

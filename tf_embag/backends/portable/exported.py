@@ -7,7 +7,7 @@ cut down to those that count, and the pooling needs no masks.
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ from tf_embag.backends.portable.screening import Reader, classify
 from tf_embag.backends.source import Source
 from tf_embag.ids.bags import Bags
 from tf_embag.ids.forms import to_bags
-from tf_embag.ids.id_tensor import IdTensor
+from tf_embag.ids.id_tensor import Given, IdTensor
 from tf_embag.quantization import PACKED_TYPES, dequantize
 
 # For a column of a joined batch that is looked up apart: none of its ids count, or are bad.
@@ -54,7 +54,8 @@ class Sorted:
     column: tf.Tensor | None  # None for a lone feature
     kept: tf.Tensor
     bad: tf.Tensor | None  # None if every column skips what is out of range
-    count: tf.Tensor  # of the bags in each column
+    count: tf.Tensor  # of the bags in every column, or a vector with each one's
+    starts: tf.Tensor | None = None  # of each column's ids, where the columns lie end to end
 
     @classmethod
     def of(
@@ -92,36 +93,48 @@ class Entries:
 class Exported(Portable):
     def pool(self, lookups: Sequence[Lookup], call: CallOptions) -> list[Output]:
         tables = {source: self.read_table(source) for source in sources_of(lookups)}
-        pooled: dict[Lookup, tf.Tensor] = {}
-        joined: dict[IdTensor, dict[int, tuple[Lookup, Column]]] = {}
+        given = {one: one.ids.as_given() if _needs_no_steps(one) else None for one in lookups}
+        columns = {}
+        for one, ids in given.items():
+            reader = Reader(one.name, one.source, one.window.length if ids and one.window else None)
+            columns[one] = Column(reader, tables[one.source], one.pooling)
+        plain = {one: ids for one, ids in given.items() if ids is not None}
         with tf.control_dependencies(self.check(lookups, call) if call.strict_divisors else []):
-            for lookup in lookups:
-                given = lookup.ids.as_given() if _needs_no_steps(lookup) else None
-                length = lookup.window.length if given and lookup.window else None
-                reader = Reader(lookup.name, lookup.source, length)
-                column = Column(reader, tables[lookup.source], lookup.pooling)
-                if given is not None and given.column is not None:
-                    joined.setdefault(given.tensor, {})[given.column] = lookup, column
-                    continue
-                bags = lookup.bags if given is None else lookup.given_bags
-                if given is None or given.tensor.offsets is not None:
-                    bags = replace(bags, splits=_assertions.after(bags.check_splits(), bags.splits))
-                pooled[lookup] = self._pool_columns(bags, [column])[0]
-            for tensor, own in joined.items():
-                columns = [
-                    own[i][1] if i in own else None for i in range(tensor.joined_features or 0)
-                ]
-                by_column = self._pool_columns(_joined_bags(tensor), columns)
-                pooled |= {lookup: by_column[i] for i, (lookup, _) in own.items()}
-        whole = {lookup for own in joined.values() for lookup, _ in own.values()}
+            together = self.pool_together(plain, columns)
+            pooled = {
+                one: together[one] if one in together else self._pool_alone(one, ids, columns[one])
+                for one, ids in given.items()
+            }
         outputs = []
-        for lookup in lookups:
-            rows = tf.zeros_like(pooled[lookup]) if call.zeros else pooled[lookup]
-            if lookup in whole:  # a column has its shape, and its own bags are never made
-                outputs.append(Output(tf.cast(rows, call.dtype or lookup.source.storage)))
+        for one, rows in pooled.items():
+            rows = tf.zeros_like(rows) if call.zeros else rows
+            if one in together:  # it has its shape, and its own bags are never made
+                outputs.append(Output(tf.cast(rows, call.dtype or one.source.storage)))
             else:
-                outputs.append(lookup.output(rows, call.dtype))
+                outputs.append(one.output(rows, call.dtype))
         return outputs
+
+    def pool_together(
+        self, given: Mapping[Lookup, Given], columns: Mapping[Lookup, Column]
+    ) -> dict[Lookup, tf.Tensor]:
+        """`[bags, width]` for those lookups that share their ops: here, a joined batch's."""
+        joined: dict[IdTensor, dict[int, Lookup]] = {}
+        for lookup, (tensor, place) in given.items():
+            if place is not None:
+                joined.setdefault(tensor, {})[place] = lookup
+        pooled = {}
+        for tensor, own in joined.items():
+            places = range(tensor.joined_features or 0)
+            read = [columns[own[place]] if place in own else None for place in places]
+            by_place = self._pool_columns(_joined_bags(tensor), read)
+            pooled |= {lookup: by_place[place] for place, lookup in own.items()}
+        return pooled
+
+    def _pool_alone(self, lookup: Lookup, given: Given | None, column: Column) -> tf.Tensor:
+        bags = lookup.bags if given is None else lookup.given_bags
+        if given is None or given.tensor.offsets is not None:
+            bags = replace(bags, splits=_assertions.after(bags.check_splits(), bags.splits))
+        return self._pool_columns(bags, [column])[0]
 
     def _pool_columns(self, bags: Bags, columns: Sequence[Column | None]) -> dict[int, tf.Tensor]:
         pooled, count = self.pool_columns(bags, columns), bags.static_count()

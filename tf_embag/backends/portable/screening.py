@@ -64,9 +64,10 @@ def refuse_bad_ids(
     bag: tf.Tensor,
     readers: Sequence[Reader],
     owner: Any = None,
+    starts: Any = None,
     static_shapes: bool = True,
 ) -> list[Any]:
-    """Raises for the first id that `classify` found bad."""
+    """Raises for the first id that `classify` found bad. `starts` are where readers' ids begin."""
 
     def details() -> dict[str, Any]:
         # Empty for good ids where shapes allow it, so that the details cost next to nothing.
@@ -75,6 +76,8 @@ def refuse_bad_ids(
         found |= {"id": _assertions.entry(ids, position), "bag": _assertions.entry(bag, position)}
         facts = zip(*((one.name, one.source.name, _rows(one)) for one in readers), strict=True)
         at_fault = None if len(readers) == 1 else _assertions.entry(owner, position)
+        if starts is not None:
+            found["position"] -= tf.gather(starts, at_fault)
         for name, values in zip(("feature", "table", "rows"), facts, strict=True):
             found[name] = values[0] if at_fault is None else tf.gather(values, at_fault)
         return found
