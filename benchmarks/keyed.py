@@ -14,6 +14,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -48,7 +49,13 @@ PATTERNS: dict[str, Naming] = {
 class Trainer:
     """The workload's tables. With `Keys`, they start full: each id's key has a row."""
 
-    def __init__(self, w: Workload, keys: Keys | str | None, naming: Naming = scattered) -> None:
+    def __init__(
+        self,
+        w: Workload,
+        keys: Keys | str | None,
+        naming: Naming = scattered,
+        optimizer: Any = None,
+    ) -> None:
         self._naming = naming if keys else np.asarray
         tables = {
             name: tf_embag.Table(name, rows, w.dim, combiner=w.combiner, keys=keys)
@@ -56,7 +63,7 @@ class Trainer:
         }
         self.layer = layer = tf_embag.layers.EmbeddingBagCollection(tables)
         layer.build(None)
-        optimizer = tf_embag.optimizers.Adagrad(LEARNING_RATE)
+        optimizer = optimizer or tf_embag.optimizers.Adagrad(LEARNING_RATE)
         optimizer.build(layer.trainable_weights)
         gradient = tf.constant(upstream(w))
 

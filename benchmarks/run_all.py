@@ -49,6 +49,7 @@ RACES = {
 SCRIPTS = {
     "dataset": "reading.py",
     "keys": "keyed.py",
+    "row_l2": "row_l2.py",
     "changes": "changes.py",
     "scaling": "scaling.py",
     "distributed": "distributed.py",

@@ -116,14 +116,15 @@ class RowOptimizer:
         self.rule, self.learning_rate, self.settings = RULES[name], learning_rate, settings
         self.weight_decay = 0.004 if name == "AdamW" and weight_decay is None else weight_decay
 
-    def apply(self, gradient):
+    def apply(self, gradient, row_l2=0.0):
         """Takes one step with a dense gradient."""
         rate = self.learning_rate
         self.steps += 1
         for row in np.flatnonzero(np.any(gradient != 0, axis=1)):
             decayed = self.table[row] * (1 - rate * (self.weight_decay or 0))
+            whole = gradient[row] + 2 * row_l2 * self.table[row]
             self.table[row] = self.rule(
-                decayed, gradient[row], self.slots[row], rate, self.steps, **self.settings
+                decayed, whole, self.slots[row], rate, self.steps, **self.settings
             )
 
 

@@ -29,6 +29,7 @@ ORDER = [
     "checkpoints",
     "exporting",
     "training",
+    "monitoring",
     "callbacks",
     "compat",
 ]

@@ -23,6 +23,7 @@ from tf_embag.keys.encoding import encode_keys
 from tf_embag.keys.settings import Keys
 from tf_embag.lookup.many_tables import lookup_batch
 from tf_embag.lookup.one_table import embedding_bag, take_grad
+from tf_embag.monitoring.summary import summary
 from tf_embag.retraining.applying import apply_changes
 from tf_embag.retraining.change_log import ChangeLog
 from tf_embag.retraining.warm_starting import WarmStartReport, warm_start
@@ -58,6 +59,7 @@ __all__ = [
     "pad",
     "quantization",
     "runtime",
+    "summary",
     "take_grad",
     "text",
     "warm_start",

@@ -7,11 +7,12 @@ from typing import Any
 
 import keras
 
+from tf_embag.monitoring.table_stats import TableStats
 from tf_embag.retraining.change_log import ChangeLog
 from tf_embag.retraining.log_files import checked_folder
 from tf_embag.training import workers
 
-__all__ = ["SaveChanges"]
+__all__ = ["SaveChanges", "TableStats"]
 
 
 class SaveChanges(keras.callbacks.Callback):

@@ -27,6 +27,22 @@ EMBAG_INLINE void PrefetchRow(const UpdateJob<A>& job, int64_t row) {
   }
 }
 
+// Whether the row is touched. Only then does its gradient take that of row_l2.
+template <typename T, typename A>
+EMBAG_INLINE bool Touch(const UpdateJob<A>& job, int64_t row, A* __restrict gradient) {
+  if (AllZero(gradient, job.width)) return false;
+  if (job.settings.penalty == 0) return true;
+  const T* __restrict const w = reinterpret_cast<T*>(job.table) + row * job.width;
+  for (int64_t c = 0; c < job.width; ++c) {
+    if constexpr (std::is_same_v<T, A>) {
+      gradient[c] = Penalized(job.settings, w[c], gradient[c]);
+    } else {
+      gradient[c] = Penalized(job.settings, Widen(w[c]), gradient[c]);
+    }
+  }
+  return true;
+}
+
 template <Rule kRule, typename A>
 EMBAG_INLINE void Move(const UpdateJob<A>& job, int64_t row, A* __restrict w, const A* __restrict g,
                        A mean_square, A rate) {
@@ -71,10 +87,12 @@ void UpdateRows(const UpdateJob<A>& given, const int64_t* rows, Block block,
     }
   }
   A mean_squares[kBlockRows] = {}, rates[kBlockRows] = {};
+  bool touched[kBlockRows];
   if constexpr (kRule == Rule::kRowwiseAdagrad) {  // the block's roots and divisions, as vectors
     A lanes[kBlockRows][kDotLanes<A>] = {}, rests[kBlockRows] = {}, accumulated[kBlockRows] = {};
     for (int64_t k = 0; k < count; ++k) {
       prefetch(first + k + job.rows_ahead);
+      touched[k] = Touch<T>(job, rows[first + k], gradients + k * width);
       rests[k] = DotInLanes(gradients + k * width, gradients + k * width, width, lanes[k]);
       accumulated[k] = job.slots[0][rows[first + k] * job.slot_width];
     }
@@ -86,9 +104,9 @@ void UpdateRows(const UpdateJob<A>& given, const int64_t* rows, Block block,
   }
   for (int64_t k = 0; k < count; ++k) {
     if (kRule != Rule::kRowwiseAdagrad) prefetch(first + k + job.rows_ahead);
-    const A* const gradient = gradients + k * width;
-    if (AllZero(gradient, width)) continue;
+    A* const gradient = gradients + k * width;
     const int64_t row = rows[first + k];
+    if (!(kRule == Rule::kRowwiseAdagrad ? touched[k] : Touch<T>(job, row, gradient))) continue;
     T* const stored = reinterpret_cast<T*>(job.table) + row * width;
     if constexpr (std::is_same_v<T, A>) {
       Move<kRule>(job, row, stored, gradient, mean_squares[k], rates[k]);

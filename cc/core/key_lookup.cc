@@ -178,8 +178,9 @@ class Newcomers {
 
 Reserved AdmitMisses(KeyedTable& table, const std::vector<const Task*>& tasks) {
   int64_t misses = 0;
+  const bool by_count = table.map->admission().eviction == Eviction::kLeastFrequent;
   for (const Task* task : tasks) {
-    if (table.map->admission().eviction == Eviction::kLeastFrequent) CountUses(table, *task);
+    if (by_count && !table.map->header().closed) CountUses(table, *task);
     misses += task->miss_count;
   }
   if (!misses) return {};

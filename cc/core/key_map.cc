@@ -1,6 +1,7 @@
 #include "cc/core/key_map.h"
 
 #include <numeric>
+#include <utility>
 
 namespace embag {
 namespace {
@@ -15,6 +16,9 @@ constexpr int64_t kGroupRows = 64 / sizeof(KeyEntry);
 
 // A worker whose step has outlasted this many steps of the others is taken to have died.
 constexpr int64_t kLongestStep = 4096;
+
+// For a table that no row optimizer has been built for. One may be, at the end of the first step.
+constexpr int64_t kMostLookups = 100;
 
 // Visits every group once a round. Neighbouring rows were admitted together and are alike, so the
 // golden ratio spreads any stretch of the round evenly over the table.
@@ -44,10 +48,15 @@ void KeyMap::BeginStep(int trainer, bool with_gradient) {
   running |= with_gradient;
 }
 
+int64_t KeyMap::CountLookup() {
+  const int64_t most = header().most_lookups ? header().most_lookups : kMostLookups;
+  return ++header().lookups > most ? std::exchange(header().lookups, 0) : 0;
+}
+
 void KeyMap::Reserve(std::vector<Newcomer>& newcomers) {
   std::vector<std::pair<Newcomer*, uint32_t>> due;  // each with its count
   const bool counts = admission_.min_count > 1;
-  for (size_t i = 0; i < newcomers.size(); ++i) {
+  for (size_t i = 0; i < newcomers.size() && !header().closed; ++i) {
     if (counts && i + kAhead < newcomers.size()) waiting_.PrefetchBlock(newcomers[i + kAhead].key);
     Newcomer& one = newcomers[i];
     const uint32_t count = counts ? waiting_.Add(one.key, one.times) : one.times;
@@ -137,7 +146,7 @@ void KeyMap::EndStep(int trainer, int64_t version, const int64_t* abandoned, int
   for (int64_t i = 0; i < count; ++i) {
     if (IsInTransit(abandoned[i]) && !ChangedSince(abandoned[i], version)) Set(abandoned[i], {});
   }
-  header().running[trainer] = 0;
+  header().running[trainer] = header().lookups = 0;
   ++header().step;
 }
 

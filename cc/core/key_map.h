@@ -16,7 +16,7 @@ namespace embag {
 enum class Eviction { kNone, kLeastRecent, kLeastFrequent };
 
 struct KeyHeader {
-  static constexpr int kTrainers = 256;
+  static constexpr int kTrainers = 253;
 
   int64_t version;  // rises whenever rows change hands
   int64_t editing;  // between Unlink and Release
@@ -24,6 +24,10 @@ struct KeyHeader {
   // Workers that train a server's table overlap, so each has a running step of its own. This is 0
   // if it has none, or else 2 * (1 + the step at its first lookup), plus 1 if a gradient may come.
   int64_t running[kTrainers];
+  int64_t closed;  // training counts, admits and evicts no key
+  // The lookups for a gradient since the last EndStep, and how many are too many; 0 for the
+  // default.
+  int64_t lookups, most_lookups;
 };
 
 struct KeyMemory {
@@ -71,6 +75,9 @@ class KeyMap {
 
   // Until the trainer's EndStep, no key that is looked up can be evicted.
   void BeginStep(int trainer, bool with_gradient);
+
+  // Counts a lookup for a gradient. Returns 0, or their number once that shows that no step ends.
+  int64_t CountLookup();
 
   // Counts the newcomers, and sets aside a row for each that is due one, for as long as rows can be
   // had. Their entries are filled in, but for the state.

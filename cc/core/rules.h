@@ -34,7 +34,14 @@ struct Settings {
   A decay = 0;
   A rate = 0;
   A own[4] = {};  // as ApplyRule names them
+  A penalty = 0;  // twice row_l2
 };
+
+// The gradient of a value in a touched row, with that of row_l2. `w` has not been decayed.
+template <typename A>
+EMBAG_INLINE A Penalized(const Settings<A>& s, A w, A g) {
+  return g + w * s.penalty;
+}
 
 template <typename A>
 EMBAG_INLINE A Decayed(const Settings<A>& s, A w) {

@@ -31,6 +31,13 @@ __device__ Quad<float> GradientOf(const UpdateJob& job, int64_t index, int colum
   return sum;
 }
 
+__device__ Quad<float> WithPenalty(const Step<float>& step, const Quad<float>& values,
+                                   Quad<float> gradient) {
+  if (step.settings.penalty == 0) return gradient;
+  EMBAG_EACH_OF_QUAD(k) gradient.at[k] = Penalized(step.settings, values.at[k], gradient.at[k]);
+  return gradient;
+}
+
 constexpr int kRuleCount = sizeof kRules / sizeof kRules[0];
 
 // All lanes take one branch, which costs less than a kernel for each rule takes to compile.
@@ -71,7 +78,7 @@ __device__ void Move(const UpdateJob& job, const Step<float>& step, const Row& r
     if (job.slots[s].data) slots[s] = Load<float>(job.slots[s], row.number, column);
   }
   Quad<float> values = LoadFloats(job.table, row.number, column);
-  Apply(step, row, gradient, values, slots);
+  Apply(step, row, WithPenalty(step, values, gradient), values, slots);
 #pragma unroll
   for (int s = 0; s < kMaxSlots; ++s) {
     if (job.slots[s].data) Store(job.slots[s], row.number, column, slots[s]);
@@ -98,10 +105,12 @@ __global__ void __launch_bounds__(kBlock, kResidentGradientBlocks)
     float squares = 0;
     for (int column = team.first_column(); column < width; column += team.column_step()) {
       gradient = GradientOf(job, index, column);
-      EMBAG_EACH_OF_QUAD(k) {
-        touched |= gradient.at[k] != 0;
-        squares += gradient.at[k] * gradient.at[k];
+      EMBAG_EACH_OF_QUAD(k) touched |= gradient.at[k] != 0;
+      Quad<float> whole = gradient;
+      if (step.rule == Rule::kRowwiseAdagrad && step.settings.penalty != 0) {
+        whole = WithPenalty(step, LoadFloats(job.table, row.number, column), gradient);
       }
+      EMBAG_EACH_OF_QUAD(k) squares += whole.at[k] * whole.at[k];
     }
     if (!team.Any(touched)) continue;
     if (step.rule == Rule::kRowwiseAdagrad) row.mean_square = team.Sum(squares) / width;

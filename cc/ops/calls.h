@@ -198,7 +198,8 @@ class StepArguments {
 
   template <typename A>
   absl::Status ReadStep(const Tensor& settings, const Tensor& number, Step<A>* step) const {
-    if (settings.NumElements() != 2 + rule_->settings || number.NumElements() != 1) {
+    const bool penalizes = settings.NumElements() == 3 + rule_->settings;
+    if (settings.NumElements() != 2 + rule_->settings + penalizes || number.NumElements() != 1) {
       return Invalid("Rule '", rule_->name, "' takes ", 2 + rule_->settings, " settings and one ",
                      "step; got ", settings.NumElements(), " and ", number.NumElements(), ".");
     }
@@ -208,6 +209,7 @@ class StepArguments {
              *static_cast<const int64_t*>(number.data()),
              static_cast<uint32_t>(seed_)};
     std::copy_n(values + 2, rule_->settings, step->settings.own);
+    if (penalizes) step->settings.penalty = values[2 + rule_->settings];
     return absl::OkStatus();
   }
 

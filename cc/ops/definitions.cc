@@ -50,7 +50,7 @@ using tensorflow::shape_inference::ShapeHandle;
   Input("upstreams: N * T").Input("divisors: N * T").Input("winners: N * int32")
 
 // An optimizer's step on M tables, which have S slots in all. `settings` holds the weight decay,
-// the rate and the rule's own (cc/core/rules.h).
+// the rate, the rule's own (cc/core/rules.h) and, optionally, the penalty.
 #define EMBAG_STEP                                                    \
   Input("settings: T")                                                \
       .Input("step: int64")                                           \

@@ -56,9 +56,11 @@ REGISTER_OP("EmbagAdmitKeys")
     .Attr("with_gradient: bool")
     .SetShapeFn(UnknownShape);
 
+// With the name of a `trained_table`, it also counts as a lookup for a gradient.
 REGISTER_OP("EmbagPlaceKeys")
     .EMBAG_MAP.Input("rows: int64")
     .Input("new_entries: int64")
+    .Attr("trained_table: string = ''")
     .SetShapeFn(NoOutputs);
 
 REGISTER_OP("EmbagUnlinkKeys")

@@ -265,13 +265,28 @@ absl::Status OnMap(const NoAttributes&, OpKernelContext* c) {
   return kRun(map, maps[0].rows, c);
 }
 
-absl::Status Place(KeyMap& map, int64_t table_rows, OpKernelContext* c) {
+struct PlaceCall {
+  absl::Status Init(OpKernelConstruction* c) { return c->GetAttr("trained_table", &trained_table); }
+
+  std::string trained_table;
+};
+
+absl::Status Place(const PlaceCall& call, OpKernelContext* c) {
+  LockedMaps maps(c, LockedInputs::kWrite);
+  TF_RETURN_IF_ERROR(maps.Lock(1));
+  KeyMap map(maps[0]);
   const Tensor &rows = c->input(kMapVariables), &entries = c->input(kMapVariables + 1);
-  TF_RETURN_IF_ERROR(CheckRows(rows, table_rows));
+  TF_RETURN_IF_ERROR(CheckRows(rows, maps[0].rows));
   TF_RETURN_IF_ERROR(CheckEntries(entries));
   if (entries.dim_size(0) != rows.NumElements()) return Invalid("Give one entry for each row.");
   map.Place(Numbers(rows), static_cast<const KeyEntry*>(entries.data()), rows.NumElements());
-  return absl::OkStatus();
+  const int64_t lookups = call.trained_table.empty() ? 0 : map.CountLookup();
+  if (!lookups) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      Text("Table '", call.trained_table, "' has keys=Keys(...), and has had ", lookups,
+           " training lookups under a gradient tape without an update that ends their step, so it "
+           "can evict no key. Train it with an optimizer from tf_embag.optimizers. If one step "
+           "has that many lookups, call optimizer.build(model.trainable_variables) first."));
 }
 
 absl::Status Unlink(KeyMap& map, int64_t, OpKernelContext* c) {
@@ -396,7 +411,7 @@ absl::Status Snapshot(const NoAttributes&, OpKernelContext* c) {
 EMBAG_ON_CPU("EmbagFindKeys", KeysCall, Find);
 EMBAG_ON_CPU("EmbagKeyVersions", NoAttributes, Versions);
 EMBAG_ON_CPU("EmbagAdmitKeys", AdmitCall, Admit);
-EMBAG_ON_CPU("EmbagPlaceKeys", NoAttributes, OnMap<Place>);
+EMBAG_ON_CPU("EmbagPlaceKeys", PlaceCall, Place);
 EMBAG_ON_CPU("EmbagUnlinkKeys", NoAttributes, OnMap<Unlink>);
 EMBAG_ON_CPU("EmbagUnlinkIdleKeys", NoAttributes, OnMap<UnlinkIdle>);
 EMBAG_ON_CPU("EmbagReleaseRows", NoAttributes, OnMap<ReleaseRows>);

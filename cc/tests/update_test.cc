@@ -16,6 +16,7 @@ struct Trainer {
   Trainer(const Case<A>& test, Rule rule) : batch(test.batch), data(test.data) {
     step.rule = rule, step.number = 3, step.seed = 11;
     step.settings = {A(0.25), A(0.125), {A(0.5), A(0.1), A(0.01), A(0.02)}};
+    step.settings.penalty = data.size() % 2 ? A(0.375) : 0;
     Random random(0);
     for (size_t t = 0; t < data.size(); ++t) {
       Table& table = batch.tables[t];
@@ -81,7 +82,7 @@ Real Moved(const Step<A>& step, Real w, Real g, Real mean_square, Real (&s)[kMax
 
 template <typename A>
 void CheckRow(const Trainer<A>& before, const Trainer<A>& after, int t, int64_t row,
-              const std::vector<Real>& gradient) {
+              std::vector<Real> gradient) {
   const Table& table = before.batch.tables[t];
   const int slots = kRules[static_cast<int>(before.step.rule)].slots;
   const int64_t slot_width = before.states[t].slot_width;
@@ -93,13 +94,16 @@ void CheckRow(const Trainer<A>& before, const Trainer<A>& after, int t, int64_t 
   const Real last_bit = table.storage == Storage::kFloat16    ? 0x1p-10
                         : table.storage == Storage::kBfloat16 ? 0x1p-7
                                                               : 0;
+  const bool touched = std::any_of(gradient.begin(), gradient.end(), [](Real g) { return g != 0; });
+  for (int64_t c = 0; c < table.width; ++c) {
+    gradient[c] += before.step.settings.penalty * value(before, c);
+  }
   Real mean_square = 0;
   for (const Real g : gradient) mean_square += g * g / table.width;
   for (int64_t c = 0; c < table.width; ++c) {
     const int64_t at = row * slot_width + c % slot_width;
     Real state[kMaxSlots] = {}, w = value(before, c);
     for (int s = 0; s < slots; ++s) state[s] = before.states[t].slots[s][at];
-    const bool touched = mean_square > 0;
     if (touched) w = Moved(before.step, w, gradient[c], mean_square, state);
     const Real slack =
         touched * 64 * std::numeric_limits<A>::epsilon() * (1 + std::abs(gradient[c]));

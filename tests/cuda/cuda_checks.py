@@ -217,7 +217,7 @@ def every_rule_moves_the_touched_rows_of_many_tables(kernels):
         expected = [reference.RowOptimizer(name, t.values(), 0.1, 0.5, **arguments) for t in tables]
         for table in tables:
             table.add_slots(rule, 0.1 if name in ("Adagrad", "RowwiseAdagrad", "Ftrl") else 0)
-        for step in (1, 2):
+        for step, row_l2 in ((1, 0.125), (2, 0)):
             features = []
             for table, optimizer in zip(tables, expected, strict=True):
                 data = draw_data(rng, table.width, lengths=(1, 5, 0, 500))
@@ -225,10 +225,10 @@ def every_rule_moves_the_touched_rows_of_many_tables(kernels):
                 data.ids[0], data.upstream[0] = ROWS - 1, 0
                 data.upstream[0, -1] = step - 1
                 features.append(Feature(table, *data))
-                optimizer.apply(reference.gradients(optimizer.table, *data)[0])
+                optimizer.apply(reference.gradients(optimizer.table, *data)[0], row_l2)
             batch = Batch(features)
             batch.pool()
-            batch.update(rule, [0.5, 0.1, *own(step)], step)
+            batch.update(rule, [0.5, 0.1, *own(step), 2 * row_l2], step)
         for table, optimizer in zip(tables, expected, strict=True):
             assert_close(table.values(), optimizer.table)
 

@@ -197,6 +197,6 @@ class Batch:
         return gradients.numpy()
 
     def update(self, rule, settings, step=1):
-        """`settings` are the weight decay, the rate, and the rule's own (cc/core/rules.h)."""
-        values = (ctypes.c_float * 6)(*settings)
+        """`settings` are the weight decay, the rate, the rule's own, and the penalty if any."""
+        values = (ctypes.c_float * 7)(*settings)
         self.kernels.call("update", self.fields, list(RULES).index(rule), values, step)

@@ -109,7 +109,6 @@ def test_an_export_holds_no_counter(export, tmp_path):
 
 
 def test_tensorboard_draws_the_weights(tmp_path):
-    pytest.importorskip("tensorboard")
     model = compiled(built(keys=Keys(min_count=2)))
     board = keras.callbacks.TensorBoard(tmp_path, histogram_freq=1, write_images=True)
     model.fit(tf.ragged.constant([[1], [1]], tf.int64), np.ones((2, WIDTH)), callbacks=[board])

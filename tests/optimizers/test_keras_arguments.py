@@ -161,7 +161,11 @@ def test_weight_decay_may_be_a_variable():
 def test_a_signature_lists_keras_s_arguments_with_their_defaults(name):
     def defaults(module):
         parameters = inspect.signature(getattr(module, name)).parameters.values()
-        return [(one.name, one.default) for one in parameters if one.name not in ("seed", "name")]
+        return [
+            (one.name, one.default)
+            for one in parameters
+            if one.name not in ("row_l2", "seed", "name")
+        ]
 
     changed = {
         "Adagrad": {"learning_rate": 0.01, "initial_accumulator_value": 0.0, "epsilon": 1e-20},

@@ -17,6 +17,7 @@ class Step:
     decays: bool  # whether the weight decay is other than 0
     number: tf.Tensor  # int64; with the seed, it keys stochastic rounding
     seed: int
+    penalizes: bool = False  # whether the settings end with twice `row_l2`
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
-from tf_embag import quantization
 from tf_embag.backends import library
 from tf_embag.distribute.rows import in_blocks
 from tf_embag.ids.limits import NO_ID
@@ -22,16 +21,9 @@ if TYPE_CHECKING:
 
 
 def items(key_map: KeyMap, rows: KeyedRows) -> tuple[np.ndarray, np.ndarray]:
-    table, mode, width = rows.store.rows(), rows.store.quantized, rows.store.table.output_dim
     version, entries = key_map.version(), key_map.state().entries
     held = np.flatnonzero(layout.have_keys(entries))
-    vectors, done = np.empty((len(held), width), np.float32 if mode else table.dtype), 0
-    for own in in_blocks(held, [table]):
-        values = table.read(own)
-        vectors[done : done + len(own)] = (
-            quantization.unpack(values, mode, width) if mode else values
-        )
-        done += len(own)
+    vectors = rows.store.read_floats(held)
     # Another thread may have given some rows to other keys meanwhile.
     kept = ~np.isin(held, key_map.changed_since(version))
     return entries[held[kept], 0], vectors if kept.all() else vectors[kept]

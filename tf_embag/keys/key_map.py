@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_embag._arguments import check_count
+from tf_embag._arguments import check_choice, check_count
 from tf_embag.backends import library
 from tf_embag.backends.choice import is_native
 from tf_embag.ids.conversion import map_values, values_of
@@ -85,6 +85,23 @@ class KeyMap:
 
     def __repr__(self) -> str:
         return f"KeyMap({self.stats()})"
+
+    @property
+    def admitting(self) -> bool:
+        """Whether training counts, admits and evicts keys. It is not saved with the table.
+
+        Set it to False, and training goes on for the keys that have a row, also in steps that were
+        traced before.
+        """
+        with tf.init_scope():
+            return not tf.gather(self.shards[0].variables.control, layout.CLOSED).numpy()
+
+    @admitting.setter
+    def admitting(self, admitting: bool) -> None:
+        check_choice("admitting", admitting, (True, False))
+        if not tf.executing_eagerly():
+            raise ValueError("admitting cannot be set within a tf.function: do it between steps.")
+        self.set_control(layout.CLOSED, not admitting)
 
     def contains(self, keys: Any) -> Any:
         """Whether each key has a row of its own, as booleans in the form of `keys`."""
@@ -264,6 +281,11 @@ class KeyMap:
             update = tf.IndexedSlices(np.array([*own.values()], np.int64), np.array([*own]))
             shard.variables.control.scatter_update(update)
 
+    def set_control(self, place: int, value: int) -> None:
+        for shard in self.shards:
+            update = tf.IndexedSlices(np.array([value], np.int64), np.array([place]))
+            shard.variables.control.scatter_update(update)
+
     def _set_counts(self, state: MapState) -> None:
         self.set_stats({name: state.counter(name) for name in COUNTERS})
         blocks = map_state.blocks_of_shards(self.bounds(), self.waiting_blocks)
@@ -290,6 +312,8 @@ class KeyMap:
             entries, variables = state.entries[shard.rows.start : shard.rows.stop], shard.variables
             shared = max(self.shared_rows - shard.rows.start, 0)
             control = layout.build_control(layout.states_of(entries), shared, version + 1)
+            settings = [layout.CLOSED, layout.MOST_LOOKUPS]
+            control[settings] = tf.gather(variables.control, settings)
             variables.entries.assign(entries)
             variables.buckets.assign(layout.build_buckets(entries))
             variables.versions.assign(np.full(len(entries), version + 1).astype(np.int32))

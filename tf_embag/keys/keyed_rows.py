@@ -24,6 +24,8 @@ class Owner(Protocol):
 
     def rows(self) -> Rows: ...
 
+    def read_floats(self, rows: np.ndarray) -> np.ndarray: ...
+
 
 class Slot(NamedTuple):
     """Optimizer state with an entry for each row of one shard."""

@@ -19,6 +19,7 @@ VERSION = 0
 COUNTERS = ("steps", "held", "admitted", "evicted", "removed", "missed")
 FIRST_COUNTER = 2
 _HEADER_WORDS = FIRST_COUNTER + len(COUNTERS) + 256
+CLOSED, MOST_LOOKUPS = _HEADER_WORDS - 3, _HEADER_WORDS - 1
 # A bucket of the index is 7 tags and a zero, then 7 rows and the number of keys that passed it.
 SLOTS = 7
 LINE_WORDS = 16

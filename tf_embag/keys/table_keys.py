@@ -87,7 +87,12 @@ class TableKeys:
             values = library.ops().embag_draw_rows(own.samples.read_value_no_copy(), entries)
         written = row_access.write_rows([(self._store.variables[shard], values)], rows)
         with own.on_device(), tf.control_dependencies(written):
-            library.ops().embag_place_keys(*native.handles(own.variables), rows, entries)
+            library.ops().embag_place_keys(
+                *native.handles(own.variables),
+                rows,
+                entries,
+                trained_table=self.name if self.updates.taped else "",
+            )
 
     def check_counters(self, counters: Any) -> None:
         """Refuses a saved map whose shared rows are not this table's."""

@@ -11,9 +11,13 @@ import tensorflow as tf
 
 from tf_embag._internals import tf_functions
 from tf_embag.backends import library
+from tf_embag.keys import layout
 from tf_embag.keys import ops as native
 from tf_embag.keys.key_map import KeyMap
 from tf_embag.keys.keyed_rows import KeyedRows
+
+# Without an update, before the table takes it that something else is training it.
+_MOST_LOOKUPS_IN_A_BATCH = 5_000
 
 
 class Updates:
@@ -32,6 +36,11 @@ class Updates:
             self._in_trace[graphs[-1]] = self._in_trace.get(graphs[-1]) or trains
         elif trains or taped:
             self._eagerly = self._eagerly or trains
+
+    def expect(self, batches: int) -> None:
+        """A row optimizer has been built, which ends a step after this many batches."""
+        with tf.init_scope():
+            self._key_map.set_control(layout.MOST_LOOKUPS, batches * _MOST_LOOKUPS_IN_A_BATCH)
 
     def trainer(self) -> Any:
         """Workers that share a server each have a running step of their own."""
@@ -56,7 +65,7 @@ class Updates:
             trained = self._in_trace.get(graphs[-1])
         else:
             trained, self._eagerly = self._eagerly, None
-        if not (self._ever if trained is None else trained):
+        if not (self._ever if trained is None else trained) and self._key_map.admitting:
             raise ValueError(
                 f"Table '{self._rows.store.table.name}' is being trained, but its layer was not "
                 "called with training=True, so it would admit no keys. Pass training=True, or give "

@@ -234,8 +234,7 @@ class BagLayer(XlaAwareLayer, keras_layers.CapturingLayer):
         return {
             store.weight_name: store.trainable
             for store in self._built_stores()
-            if not (store.quantized or store.placement.on_engine)
-            and store.trainable != (self.trainable and store.table.trainable)
+            if not store.quantized and store.trainable != (self.trainable and store.table.trainable)
         }
 
     def _key_maps(self) -> dict[str, KeyMap]:

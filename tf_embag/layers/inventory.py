@@ -62,6 +62,11 @@ def stores_of(model: keras.Layer) -> dict[str, Store]:
     return numbered(pairs)
 
 
+def stores_as_named(model: keras.Layer) -> dict[str, Store]:
+    """The stores by the names that users see in this process."""
+    return numbered(pair for layer in bag_layers(model) for pair in layer.plan().stores.items())
+
+
 def position_weights_of(model: keras.Layer) -> dict[str, keras.Variable]:
     """By feature, so that the order of the features does not matter."""
     plans = (layer.plan() for layer in bag_layers(model))

@@ -120,7 +120,7 @@ def _nothing_saved(layer_name: str) -> str:
 
 
 def _trainable_weights(plan: Plan) -> dict[str, Any]:
-    tables = {one.file_key: one.weights[0] for one in plan.stores.values() if one.trainable}
+    tables = {x.file_key: one for x in plan.stores.values() for one in x.weights[:1] if x.trainable}
     return tables | {one.name: one for one in plan.position_weights.values()}
 
 

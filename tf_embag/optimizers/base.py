@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import numbers
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,8 @@ from tf_embag._internals import (
     tf_variables,
 )
 from tf_embag.backends import dispatch, marks
+from tf_embag.backends.choice import is_native
+from tf_embag.backends.native import fusion
 from tf_embag.backends.portable import update as portable_update
 from tf_embag.backends.portable.grouping import safe_indices
 from tf_embag.backends.source import math_type
@@ -40,9 +43,10 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
     A subclass names its update `rule` and supplies the rule's `settings`.
     """
 
-    def __init__(self, *args: Any, seed: int = 0, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, row_l2: float = 0.0, seed: int = 0, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.check_hooks()
+        self.row_l2 = _checked_l2(row_l2)
         self.seed = check_integer("seed", seed)
         self._slots = _Slots()
 
@@ -62,7 +66,7 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
         return tuple(variable.shape)
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"seed": self.seed}
+        return super().get_config() | {"row_l2": self.row_l2, "seed": self.seed}
 
     def build(self, variables: Any) -> None:
         for variable in variables:
@@ -76,7 +80,7 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
             return
         super().build(variables)
         for _, store in _tables(variables):
-            store.claims.claimed = True
+            store.claim(self)
         if self.use_ema:
             self.stand_in_for_averages(Averages(self))
 
@@ -211,41 +215,55 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
     ) -> None:
         rate = self.learning_rate
         replicated = self.strategy().num_replicas_in_sync > 1
-        batches: dict[tuple[str, bool, str | None], list[Target]] = {}
+        batches: dict[tuple[str, bool, bool, str | None], list[Target]] = {}
         for gradient, variable, by_rows in zip(gradients, variables, is_sparse, strict=True):
             # A step moves the average of every row that has ever been trained.
             if self.use_ema or not (by_rows and marks.updates_are_marked(_primary(variable))):
                 self.note_any_row(variable)
+            if (store := store_of(variable)) is not None:
+                store.costs.note_update(self, _kind_of_update(gradient, variable, by_rows))
             mirrored = isinstance(keras_weights.unwrap(variable), tf.distribute.DistributedValues)
             if by_rows and not (replicated or mirrored):
                 dtype = tf.as_dtype(variable.dtype).name
-                key = dtype, self._decays(variable), shards.server_of(variable)
+                key = (
+                    dtype,
+                    self._decays(variable),
+                    self._penalizes(variable),
+                    shards.server_of(variable),
+                )
                 batches.setdefault(key, []).append(self._target(variable, variable, gradient))
             else:
                 update = self._updater(variable, by_rows)
                 self.on_each_copy(variable, update, gradient, rate)
-        for (dtype, decays, _), targets in batches.items():
-            step = self._step(rate, dtype, self.weight_decay if decays else 0.0)
+        for (dtype, decays, penalizes, _), targets in batches.items():
+            step = self._step(rate, dtype, self.weight_decay if decays else 0.0, penalizes)
             with shards.on_server(targets[0].variable):
                 dispatch.update(targets, step)
 
     def _decays(self, variable: Any) -> bool:
         return _may_be_nonzero(self.decay_of(variable))
 
+    def _penalizes(self, variable: Any, by_rows: bool = True) -> bool:
+        """A matrix with a sparse gradient is a table too, whoever made it."""
+        is_table = table_name_of(variable) is not None or (by_rows and len(variable.shape) == 2)
+        return self.row_l2 > 0 and is_table
+
     def _updater(self, variable: Any, by_rows: bool) -> Any:
         """A function that updates one replica's copy of `variable`."""
-        decay = self.decay_of(variable)
+        decay, penalizes = self.decay_of(variable), self._penalizes(variable, by_rows)
         slots = [self._slot(variable, name) for name in self.rule()[1]]
         keras_can = not _is_half(variable) and all(s.shape == variable.shape for s in slots)
 
         def update(copy: tf.Variable, gradient: Any, rate: Any) -> None:
+            if penalizes and not by_rows:
+                gradient = sparse.with_row_l2(gradient, copy, self.row_l2)
             if keras_can and not by_rows:
                 if self._decays(variable):
                     copy.assign_sub(copy * tf.cast(decay, copy.dtype) * tf.cast(rate, copy.dtype))
                 self.update_step(gradient, copy, rate)
                 return
             target = self._target(variable, copy, gradient)
-            step = self._step(rate, copy.dtype.name, decay)
+            step = self._step(rate, copy.dtype.name, decay, penalizes and by_rows)
             if by_rows:
                 dispatch.update([target], step)
             else:
@@ -259,15 +277,32 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
         first_row = shards.place(variable).first_row
         return Target(_name(variable), keras_weights.unwrap(copy), slots, gradient, first_row)
 
-    def _step(self, rate: Any, dtype: str, decay: float) -> Step:
+    def _step(self, rate: Any, dtype: str, decay: float, penalizes: bool) -> Step:
         math = math_type(dtype)
         rate = tf.cast(tf.convert_to_tensor(rate), math)
         settings = [
             tf.cast(tf.convert_to_tensor(x, dtype_hint=math), math)
-            for x in (decay, rate, *self.settings(rate))
+            for x in (decay, rate, *self.settings(rate), *[2 * self.row_l2] * penalizes)
         ]
         number = tf.cast(self.calls_so_far(), tf.int64)
-        return Step(self.rule()[0], tf.stack(settings), _may_be_nonzero(decay), number, self.seed)
+        decays = _may_be_nonzero(decay)
+        return Step(self.rule()[0], tf.stack(settings), decays, number, self.seed, penalizes)
+
+
+def _checked_l2(row_l2: Any) -> float:
+    if isinstance(row_l2, bool) or not isinstance(row_l2, numbers.Real):
+        raise TypeError(f"row_l2 must be a number, such as 1e-5; got {row_l2!r}.")
+    if not 0 <= float(row_l2) < float("inf"):
+        raise ValueError(f"row_l2 must be finite and at least 0; got {row_l2}.")
+    return float(row_l2)
+
+
+def _kind_of_update(gradient: Any, variable: Any, by_rows: bool) -> str:
+    if not by_rows:
+        return "dense"
+    primary = _primary(variable)
+    fused = fusion.origin_of(gradient) and is_native(primary.device, primary.dtype.name)
+    return "fused" if fused else "sparse"
 
 
 def _tables(weights: Sequence[Any]) -> list[tuple[Any, Store]]:

@@ -70,3 +70,11 @@ def clip_norms(clip: OnDense, gradients: list[Any], variables: list[Any]) -> lis
 def all_rows(dense: tf.Tensor) -> tf.IndexedSlices:
     with shards.on_server(dense):
         return tf.IndexedSlices(dense, tf.range(dense.shape[0], dtype=tf.int64))
+
+
+def with_row_l2(dense: tf.Tensor, table: Any, row_l2: float) -> tf.Tensor:
+    """A table's dense gradient, with that of `row_l2` in the rows where it is not all zero."""
+    math = math_type(table.dtype.name)
+    dense, values = tf.cast(dense, math), tf.cast(tf.convert_to_tensor(table), math)
+    touched = tf.reduce_any(dense != 0, list(range(1, table.shape.rank)), keepdims=True)
+    return tf.where(touched, dense + values * (2 * row_l2), dense)

@@ -24,8 +24,13 @@ def _given(names: dict[str, Any]) -> dict[str, Any]:
 class SGD(RowOptimizer, keras.optimizers.SGD):
     """`keras.optimizers.SGD`, which for a sparse gradient moves only the touched rows.
 
-    Takes Keras's arguments, and `seed` for the stochastic rounding of half-precision tables. The
-    momentum of a row that a batch does not use is neither applied nor decayed.
+    The momentum of a row that a batch does not use is neither applied nor decayed. Like every row
+    optimizer, it takes Keras's arguments and these:
+
+    Args:
+        row_l2: Trains as if the loss also held `row_l2` times the squared norm of each table row
+            that the step touches. It is added after clipping, and is not in the reported loss.
+        seed: For the stochastic rounding of half-precision tables.
     """
 
     def __init__(
@@ -44,6 +49,7 @@ class SGD(RowOptimizer, keras.optimizers.SGD):
         gradient_accumulation_steps: int | None = None,
         name: str | None = None,
         *,
+        row_l2: float = 0.0,
         seed: int = 0,
         **kwargs: Any,
     ) -> None:
@@ -62,7 +68,7 @@ class SGD(RowOptimizer, keras.optimizers.SGD):
 class Adagrad(RowOptimizer, keras.optimizers.Adagrad):
     """`keras.optimizers.Adagrad`, which for a sparse gradient moves only the touched rows.
 
-    Takes Keras's arguments, and `seed` for the stochastic rounding of half-precision tables. The
+    It takes Keras's arguments, and `row_l2` and `seed` as they are described for `SGD`. The
     defaults are PyTorch's, because Keras's hardly move a table whose gradients are averaged over a
     large batch. `epsilon` is added under the square root, so 1e-20 stands for PyTorch's 1e-10.
 
@@ -87,6 +93,7 @@ class Adagrad(RowOptimizer, keras.optimizers.Adagrad):
         gradient_accumulation_steps: int | None = None,
         name: str | None = None,
         *,
+        row_l2: float = 0.0,
         seed: int = 0,
         **kwargs: Any,
     ) -> None:
@@ -126,6 +133,7 @@ class RowwiseAdagrad(Adagrad):
         gradient_accumulation_steps: int | None = None,
         name: str | None = None,
         *,
+        row_l2: float = 0.0,
         seed: int = 0,
         **kwargs: Any,
     ) -> None:
@@ -160,7 +168,7 @@ class _AdamRule(RowOptimizer):
 class Adam(_AdamRule, keras.optimizers.Adam):
     """`keras.optimizers.Adam`, which for a sparse gradient moves only the touched rows.
 
-    Takes Keras's arguments, and `seed` for the stochastic rounding of half-precision tables. The
+    It takes Keras's arguments, and `row_l2` and `seed` as they are described for `SGD`. The
     bias correction follows the global step; an untouched row's moments do not decay.
     """
 
@@ -182,6 +190,7 @@ class Adam(_AdamRule, keras.optimizers.Adam):
         gradient_accumulation_steps: int | None = None,
         name: str | None = None,
         *,
+        row_l2: float = 0.0,
         seed: int = 0,
         **kwargs: Any,
     ) -> None:
@@ -192,7 +201,7 @@ class Adam(_AdamRule, keras.optimizers.Adam):
 class AdamW(_AdamRule, keras.optimizers.AdamW):
     """`keras.optimizers.AdamW`, which for a sparse gradient moves and decays only touched rows.
 
-    Takes Keras's arguments, and `seed` for the stochastic rounding of half-precision tables.
+    It takes Keras's arguments, and `row_l2` and `seed` as they are described for `SGD`.
     """
 
     def __init__(
@@ -213,6 +222,7 @@ class AdamW(_AdamRule, keras.optimizers.AdamW):
         gradient_accumulation_steps: int | None = None,
         name: str | None = None,
         *,
+        row_l2: float = 0.0,
         seed: int = 0,
         **kwargs: Any,
     ) -> None:
@@ -223,7 +233,7 @@ class AdamW(_AdamRule, keras.optimizers.AdamW):
 class Ftrl(RowOptimizer, keras.optimizers.Ftrl):
     """`keras.optimizers.Ftrl`, which for a sparse gradient moves only the touched rows.
 
-    Takes Keras's arguments, and `seed` for the stochastic rounding of half-precision tables.
+    It takes Keras's arguments, and `row_l2` and `seed` as they are described for `SGD`.
 
     By default it takes the steps of `Adagrad`: the rate is 0.01, and the accumulators start at
     1e-20. They start at Keras's 0.1 with `l2_shrinkage_regularization_strength`, or with a
@@ -250,6 +260,7 @@ class Ftrl(RowOptimizer, keras.optimizers.Ftrl):
         gradient_accumulation_steps: int | None = None,
         name: str | None = None,
         *,
+        row_l2: float = 0.0,
         seed: int = 0,
         **kwargs: Any,
     ) -> None:

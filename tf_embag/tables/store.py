@@ -14,13 +14,14 @@ import tensorflow as tf
 from tf_embag._internals import keras_optimizers, keras_weights
 from tf_embag._weak import ByIdentity
 from tf_embag.backends.source import Source
-from tf_embag.distribute.rows import Rows, VariableRows
+from tf_embag.distribute.rows import Rows, VariableRows, in_blocks
 from tf_embag.keys.keyed_rows import Slot
 from tf_embag.keys.table_keys import TableKeys
-from tf_embag.quantization import row_bytes
+from tf_embag.quantization import row_bytes, unpack
 from tf_embag.tables import optimizer_state
 from tf_embag.tables.changes import Changes
 from tf_embag.tables.claims import Claims
+from tf_embag.tables.costs import Costs
 from tf_embag.tables.placement import Placement
 from tf_embag.tables.state import TableState, form_of
 from tf_embag.tables.table import Table
@@ -39,6 +40,7 @@ class Store:
         keys: Which key has which row, for a table with `Keys`.
         claims: Whether row optimizers are all that trains the table.
         changes: Which rows have changed.
+        costs: How the last update went, and so what a step costs.
         skipped: Whether the last Keras file that the layer read had no rows that fit this table.
     """
 
@@ -50,6 +52,7 @@ class Store:
         self.keys: TableKeys | None = None
         self.claims = Claims()
         self.changes = Changes(table.input_dim, self.claims, lambda: self.trainable)
+        self.costs = Costs(table)
         self.skipped = False
 
     @property
@@ -91,6 +94,20 @@ class Store:
         """Reads and writes any rows. What it writes counts as changed."""
         raise NotImplementedError
 
+    def as_floats(self, values: np.ndarray) -> np.ndarray:
+        """Rows as they were read, unpacked if the table is quantized."""
+        return unpack(values, self.quantized, self.table.output_dim) if self.quantized else values
+
+    def read_floats(self, rows: np.ndarray) -> np.ndarray:
+        """The values of some rows, which are in order, read a block at a time."""
+        table, done = self.rows(), 0
+        dtype = np.float32 if self.quantized else table.dtype
+        values = np.empty((len(rows), self.table.output_dim), dtype)
+        for own in in_blocks(rows, [table]):
+            values[done : done + len(own)] = self.as_floats(table.read(own))
+            done += len(own)
+        return values
+
     def read(self) -> np.ndarray:
         """A copy of all rows, in this process's memory."""
         raise NotImplementedError
@@ -118,6 +135,12 @@ class Store:
         own = self.optimizer_of(optimizer)
         return {} if own is None else optimizer_state.slots_of(self.weights, own)
 
+    def claim(self, optimizer: Any) -> None:
+        """A row optimizer has been built for the table."""
+        self.claims.claimed = True
+        if self.keys is not None:
+            self.keys.updates.expect(optimizer.gradient_accumulation_steps or 1)
+
     def add_slot(self, optimizer: Any, weight: Any, name: str, slot: Any, initializer: Any) -> None:
         """A row optimizer has made state for one of the weights."""
         if self.keys is not None:
@@ -141,7 +164,10 @@ class Store:
         Returns a constraint that refuses it, if the table cannot be trained in that way.
         """
         self.claims.note_other_writer()
-        return None if self.keys is None else self._refuse_optimizer
+        if self.keys is not None:
+            return self._refuse_optimizer
+        self.costs.note_other_optimizer()
+        return None
 
     def check_values(self, values: Any) -> np.ndarray:
         """`values` as an array, if they can be written."""

@@ -41,7 +41,8 @@ class Table:
         trainable: Whether optimizers train the table.
         dtype: The table's float type, if not the layer's.
         embeddings_initializer: A Keras initializer. The padding row starts at zero.
-        embeddings_regularizer: A Keras regularizer. It reads the whole table at every step.
+        embeddings_regularizer: A Keras regularizer. It makes every step update the whole table,
+            which an optimizer's `row_l2` does not.
         embeddings_constraint: A Keras constraint. It rewrites the whole table at every step.
     """
 

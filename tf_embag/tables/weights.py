@@ -117,7 +117,7 @@ def regularize_and_constrain(
         return
     warnings.warn(
         f"Table '{table.name}' is sharded, and its regularizer or constraint brings all of it to "
-        "the worker at every step. An optimizer's weight_decay, and max_norm, stay on the servers.",
+        "the worker at every step. An optimizer's row_l2, and max_norm, stay on the servers.",
         stacklevel=2,
     )
 

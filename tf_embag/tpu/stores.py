@@ -31,6 +31,14 @@ class EngineStore(Store):
             "variable. Use the layer's get_tables() and set_tables()."
         )
 
+    @property
+    def trainable(self) -> bool:
+        return self._engine.layer.trainable and self.table.trainable
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        """The engine's tables follow their layer."""
+
     def source(self) -> Source:
         table, engine = self.table, Engine(self._engine)
         shape = table.input_dim, table.output_dim

@@ -22,6 +22,7 @@ _OPTIMIZER_OPTIONS_LACKED = (
     "amsgrad",
     "l2_shrinkage_regularization_strength",
     "weight_decay",
+    "row_l2",
     "clipnorm",
     "clipvalue",
     "global_clipnorm",

@@ -134,6 +134,7 @@ EMBAG_EXPORT const char* embag_update(const BatchFields* fields, int rule, const
   return Run(fields, [&](const Arguments& a, const Stream& stream) {
     Step<float> step = {static_cast<Rule>(rule), {settings[0], settings[1]}, number};
     std::copy_n(settings + 2, kRules[rule].settings, step.settings.own);
+    step.settings.penalty = settings[2 + kRules[rule].settings];
     return Update(a.batch, a.upstreams, a.states, step, stream);
   });
 }

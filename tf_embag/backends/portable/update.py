@@ -95,6 +95,9 @@ def _apply(
     decay, *settings = tf.unstack(step.settings)
     w = tf.cast(flat[0], decay.dtype)
     g = tf.reshape(tf.cast(gradient, decay.dtype), tf.shape(w))
+    touched = tf.reduce_any(g != 0, 1, keepdims=True)
+    if step.penalizes:
+        g += w * settings.pop()
     if step.decays:
         w -= w * decay * settings[0]
     new = RULES[step.rule](w, g, *flat[1:], *settings)
@@ -102,6 +105,5 @@ def _apply(
         whole_rows = tf.cast(rows, tf.int64) + target.first_row
         new[0] = round_stochastically(new[0], old[0].dtype, step.seed, step.number, whole_rows)
     if only_touched:
-        touched = tf.reduce_any(g != 0, 1, keepdims=True)
         new = [tf.where(touched, after, before) for after, before in zip(new, flat, strict=True)]
     return [tf.reshape(after, tf.shape(before)) for after, before in zip(new, old, strict=True)]

@@ -1,0 +1,1 @@
+"""What a model's tables cost, and how they fare in training."""
