@@ -83,7 +83,8 @@ def freeing_tables():
 @pytest.fixture(scope="session")
 def mirrored():
     """The process's one MirroredStrategy: the collectives of two would collide."""
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    kind = "GPU" if len(tf.config.list_logical_devices("GPU")) > 1 else "CPU"
+    return tf.distribute.MirroredStrategy([f"{kind}:0", f"{kind}:1"])
 
 
 @pytest.fixture(autouse=True)

@@ -35,6 +35,7 @@ KINDS = {
     "ids": (IDS, lambda: [bag()]),
     "keys": (IDS, lambda: [bag(keys=tf_embag.Keys())]),
     "quantized_keys": (WORDS, lambda: [_quantized(bag(keys=tf_embag.Keys()))]),
+    "host": (IDS, lambda: [bag(placement="host")]),
     "hashed": (WORDS, lambda: [bag(keys="hash")]),
     "tokenizer": (["a b", "b"], lambda: [Tokenizer(["a", "b"]), bag()]),
     "string_lookup": (WORDS, lambda: [keras.layers.StringLookup(vocabulary=["a", "b"]), bag()]),

@@ -41,6 +41,7 @@ void NoteCrossing(const Tensor& tensor) {
 }
 
 void Copy(const Tensor* from, Tensor* to, const StatusCallback& done) {
+  if (!to->IsInitialized()) return done(absl::ResourceExhaustedError("No memory for a copy"));
   if (from->NumElements()) tensor::DeepCopy(*from, to);
   done(absl::OkStatus());
 }

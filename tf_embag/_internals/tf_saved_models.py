@@ -16,6 +16,7 @@ import tensorflow as tf
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import registration
 
+from tf_embag._internals import tf_placement
 from tf_embag._weak import ByIdentity
 
 _always: ByIdentity[bool] = ByIdentity()
@@ -67,4 +68,5 @@ class _HostVariable:
                 shape=saved.shape, dtype=saved.dtype, name=saved.name, trainable=saved.trainable
             )
         load_on_host(variable)
+        tf_placement.access_in_place(variable)
         return variable

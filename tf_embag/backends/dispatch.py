@@ -8,6 +8,7 @@ from typing import TypeVar
 import tensorflow as tf
 
 from tf_embag._graphs import export_graph
+from tf_embag._internals import tf_functions
 from tf_embag.backends import ordering
 from tf_embag.backends.choice import device_kind, device_of, is_native
 from tf_embag.backends.cuda.executor import Cuda
@@ -23,15 +24,21 @@ from tf_embag.ids.limits import MAX_WIDTH
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
-_EXPORTED: dict[str, LocalExecutor] = {"serving": Serving(), "convertible": Convertible()}
+_EXPORTED: dict[str, type[Portable]] = {"serving": Serving, "convertible": Convertible}
 
 
 def executor_for(source: Source) -> LocalExecutor:
+    if source.on_host and tf_functions.tracing_for_xla():
+        raise ValueError(
+            f"Table '{source.name}' has placement=\"host\", so it cannot be looked up under XLA or "
+            "on a TPU. Use jit_compile=False, or compile the dense layers alone."
+        )
     executor = _on_device(device_of(source.values), source.storage)
+    if executor != Portable():
+        return executor
     graph = export_graph()
-    if graph is not None and executor == Portable() and source.rows and source.width:
-        return _EXPORTED[graph]
-    return executor
+    kind = _EXPORTED[graph] if graph is not None and source.rows and source.width else Portable
+    return kind(on_host=source.on_host)
 
 
 def update(targets: list[Target], step: Step) -> None:

@@ -41,6 +41,7 @@ class Source:
     frozen: bool = False  # the table gets no gradient
     clip_gradient: bool = True  # whether the gradient passes through max_norm's clip, or around it
     rewrite: Rewrite | None = None  # takes the place of `options.max_norm`
+    on_host: bool = False  # whether it stays on the CPU, also on a machine with a GPU
     executor: Executor | None = None  # for a table that is not in TensorFlow's variables
 
     @classmethod

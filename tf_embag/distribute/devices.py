@@ -1,16 +1,42 @@
-"""What a `device_ordinal` names."""
+"""Where ops run: beside a table, or on the device that a `device_ordinal` names."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
 
 from tf_embag._arguments import check_integer
-from tf_embag._internals import (
-    tf_tpu,
-)
+from tf_embag._internals import keras_weights, tf_tpu
+from tf_embag.distribute import shards
+
+
+def host_of(value: Any) -> str | None:
+    """The device of a variable or gradient that is on the CPU of a machine with a GPU."""
+    value = keras_weights.unwrap(value)
+    device = value.device if tf.is_tensor(value) else ""  # a gradient may be an array
+    on_cpu = tf.DeviceSpec.from_string(device).device_type == "CPU"
+    return device if on_cpu and tf.config.get_visible_devices("GPU") else None
+
+
+def on_host_of(value: Any) -> contextlib.AbstractContextManager[Any]:
+    """Keeps ops beside such a value. TensorFlow would copy all of it to the GPU to run them."""
+    return _on(host_of(value))
+
+
+def home_of(value: Any) -> str | None:
+    """The server or the host of a value whose ops would otherwise run somewhere else."""
+    return shards.server_of(value) or host_of(value)
+
+
+def beside(value: Any) -> contextlib.AbstractContextManager[Any]:
+    return _on(home_of(value))
+
+
+def _on(device: str | None) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if device is None else tf.device(device)
 
 
 def check_ordinal(ordinal: Any) -> int:

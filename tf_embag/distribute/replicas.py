@@ -38,11 +38,37 @@ def rows_in_use(ids: tf.Tensor, rows: int) -> tf.Tensor:
     return tf.where(used, tf.range(rows), -1)
 
 
-def combine_gradients(gradients: list[Any], variables: list[Any]) -> list[Any]:
+def combine_gradients(
+    gradients: list[Any], variables: list[Any], hosts: list[str | None]
+) -> list[Any]:
     """Sums dense gradients over the replicas. Sparse ones stay sparse, and may repeat rows.
 
-    A replica's own slices must have at most one that is not zero for each row.
+    A replica's own slices must have at most one that is not zero for each row. `hosts` has
+    the device of each variable whose one copy serves all of a process's replicas.
     """
+    strategy = tf.distribute.get_strategy()
+    if not any(hosts) or len(strategy.extended.worker_devices) < strategy.num_replicas_in_sync:
+        return _exchanged(gradients, variables)
+    mirrored = [i for i, host in enumerate(hosts) if host is None]
+    exchanged = iter(_exchanged([gradients[i] for i in mirrored], [variables[i] for i in mirrored]))
+    merge_call = tf.distribute.get_replica_context().merge_call
+    return [
+        next(exchanged) if host is None else merge_call(_joined_on_host, (gradient, host))
+        for gradient, host in zip(gradients, hosts, strict=True)
+    ]
+
+
+def _joined_on_host(strategy: tf.distribute.Strategy, gradient: Any, host: str) -> Any:
+    """The replicas' gradients were all made there, so nothing has to cross."""
+    parts = strategy.experimental_local_results(gradient)
+    with tf.device(host):
+        if not isinstance(parts[0], tf.IndexedSlices):
+            return tf.add_n(parts)
+        values, rows = zip(*((part.values, part.indices) for part in parts), strict=True)
+        return tf.IndexedSlices(tf.concat(values, 0), tf.concat(rows, 0), parts[0].dense_shape)
+
+
+def _exchanged(gradients: list[Any], variables: list[Any]) -> list[Any]:
     crossing = [_densified_if_cheaper(*pair) for pair in zip(gradients, variables, strict=True)]
     slices = [g for g in crossing if isinstance(g, tf.IndexedSlices)]
     dense = [g for g in crossing if not isinstance(g, tf.IndexedSlices)]

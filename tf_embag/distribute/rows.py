@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_embag._internals import (
     keras_weights,
 )
-from tf_embag.distribute import row_access
+from tf_embag.distribute import devices, row_access
 
 # The most that is held, or sent to a server, at once. From 32 MiB, malloc maps new pages each time.
 BLOCK_BYTES = 30 * 2**20
@@ -61,7 +61,8 @@ class VariableRows(Rows):
     def write(self, rows: np.ndarray, values: np.ndarray) -> None:
         values = values.astype(self.dtype, copy=False)
         for shard, own, places in self._by_shard(rows):
-            row_access.write_rows([(shard, tf.constant(values[places]))], tf.constant(own))
+            with devices.on_host_of(shard):
+                row_access.write_rows([(shard, tf.constant(values[places]))], tf.constant(own))
         self._on_write(rows)
 
     def _by_shard(self, rows: np.ndarray) -> Iterator[tuple[Any, np.ndarray, Any]]:

@@ -267,7 +267,8 @@ class KeyMap:
     def set_samples(self, samples: np.ndarray) -> None:
         for shard in self.shards:
             if samples.shape == tuple(shard.samples.shape):  # or the initializer is another
-                shard.samples.assign(tf.cast(samples, shard.samples.dtype))
+                with shard.on_device():
+                    shard.samples.assign(tf.cast(samples, shard.samples.dtype))
 
     def set_stats(self, stats: Mapping[str, int]) -> None:
         # Every shard counts the steps, and the first keeps the other totals. `held` follows from

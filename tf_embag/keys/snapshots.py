@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_embag._internals import keras_weights, tf_checkpoints
 from tf_embag.backends import library
-from tf_embag.distribute import replicas
+from tf_embag.distribute import devices, replicas
 from tf_embag.keys import layout
 from tf_embag.keys.layout import MapVariables
 from tf_embag.keys.map_state import MapState
@@ -116,7 +116,9 @@ class KeyedCheckpoint(tf_checkpoints.SavedInGroups):
 
         def table() -> dict[str, list[Any]]:
             state = snapshot().map_state(entries=False).arrays()
-            return {name: [tf.constant(values)] for name, values in state.items()} | {
+            with devices.on_host_of(keys.key_map.shards[0].variables.entries):
+                parts = {name: [tf.constant(values)] for name, values in state.items()}
+            return parts | {
                 "entries": [snapshot().of(one.variables.entries) for one in keys.key_map.shards],
                 "rows": list(map(snapshot().of, self._rows)),
             }

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_embag._internals import tf_saved_models, tf_variables
+from tf_embag._internals import tf_placement, tf_saved_models, tf_variables
 from tf_embag.distribute import replicas, shards
 from tf_embag.keys import layout, map_state
 from tf_embag.keys.layout import LINE_WORDS
@@ -30,6 +30,7 @@ def create(name: str, keys: Keys, table: Sequence[Any], samples: Any) -> tuple[N
 
     def add(group: Named, part: str, value: Any) -> None:
         group[part] = tf_variables.unmirrored_variable(value, f"{name}.keys_{part}")
+        tf_placement.access_in_place(group[part])
         tf_saved_models.load_on_host(group[part])
 
     for i, shard in enumerate(table):

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_embag._internals import keras_layers, keras_weights
+from tf_embag.distribute import devices
 from tf_embag.keys import editing, layout
 from tf_embag.keys.hashing import mix, top_bits
 from tf_embag.keys.key_map import KeyMap
@@ -41,7 +42,8 @@ class KeysWeight(keras_weights.AdoptingWeight):
                 shared = tf.range(shard.rows.start, shard.rows.stop) < self._key_map.shared_rows
                 without = tf.cast(shared, tf.int64)[:, None] * _SHARED
                 parts.append(tf.where(has_key[:, None], tf.stack(_halves(keys), 1), without))
-        return tf.cast(tf.concat(parts, 0), tf.float64)
+        with devices.on_host_of(parts[0]):
+            return tf.cast(tf.concat(parts, 0), tf.float64)
 
     def assign(self, value: Any) -> Any:
         if keras_layers.in_stateless_scope():
@@ -50,7 +52,8 @@ class KeysWeight(keras_weights.AdoptingWeight):
         if not self.shape.is_compatible_with(value.shape):
             raise ValueError(f"'{self.path}' has the shape {self.shape}; got {value.shape}.")
         if tf.executing_eagerly():
-            self._take(value)
+            with devices.on_host_of(self._key_map.shards[0].variables.entries):
+                self._take(value)
         else:
             tf.py_function(self._take, [value], [])
         return value

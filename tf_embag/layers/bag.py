@@ -39,6 +39,7 @@ class EmbeddingBag(BagLayer):
         output_dim: The width.
         combiner: `"sum"`, `"mean"`, `"sqrtn"`, `"max"`, or `None` for no pooling.
         keys: `"hash"` or a `Keys`, for raw strings and integers in place of row numbers.
+        placement: `"host"` keeps the table in the host's memory, while the rest runs on GPUs.
         mode, include_last_offset, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse,
             out_of_range, mask_zero, embeddings_initializer, embeddings_regularizer,
             embeddings_constraint: As for `Table`.
@@ -63,6 +64,7 @@ class EmbeddingBag(BagLayer):
         combiner: str | None = MEAN,
         mode: str | None = MEAN,
         keys: Keys | str | None = None,
+        placement: str = "device",
         include_last_offset: bool = False,
         padding_idx: int | None = None,
         max_norm: float | None = None,
@@ -93,6 +95,7 @@ class EmbeddingBag(BagLayer):
             combiner=combiner,
             mode=mode,
             keys=keys,
+            placement=placement,
             include_last_offset=include_last_offset,
             padding_idx=padding_idx,
             max_norm=max_norm,

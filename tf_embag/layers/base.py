@@ -96,6 +96,13 @@ class BagLayer(XlaAwareLayer, keras_layers.CapturingLayer):
                     f"Table '{self._declared.mapped[0]}' has keys=Keys(...), whose map a TPUEngine "
                     'cannot run. Use keys="hash" with integer keys, or leave the engine out.'
                 )
+        if on_host := [x.name for x in self._declared.tables.values() if x.placement == "host"]:
+            self.suits_xla = False
+            if self.engine is not None:
+                raise ValueError(
+                    f"Table '{on_host[0]}' has placement=\"host\", and a TPUEngine would keep it "
+                    "on the TPU. Leave one of the two out."
+                )
         self.quantized = quantized
         self.supports_masking = True
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from tf_embag._internals import keras_optimizers, keras_weights
+from tf_embag.distribute import devices
 from tf_embag.tables.store import store_of
 
 if TYPE_CHECKING:
@@ -63,14 +64,15 @@ class Averages:
 
     def _swap(self) -> None:
         for variable, average in self._pairs():
-            key, old = self._optimizer.key_of(variable), tf.convert_to_tensor(average)
-            new = tf.cast(tf.convert_to_tensor(keras_weights.unwrap(variable)), old.dtype)
-            # A half-precision weight rounds its average, so the exact one is kept to swap back.
-            if (exact := self._swapped_out.pop(key, None)) is not None:
-                unchanged = tf.cast(tf.cast(exact, variable.dtype), new.dtype) == new
-                new = tf.where(unchanged, exact, new)
-            elif old.dtype != variable.dtype:
-                self._swapped_out[key] = old
+            with devices.on_host_of(variable):
+                key, old = self._optimizer.key_of(variable), tf.convert_to_tensor(average)
+                new = tf.cast(tf.convert_to_tensor(keras_weights.unwrap(variable)), old.dtype)
+                # A half-precision weight rounds its average, so the exact one is kept to swap back.
+                if (exact := self._swapped_out.pop(key, None)) is not None:
+                    unchanged = tf.cast(tf.cast(exact, variable.dtype), new.dtype) == new
+                    new = tf.where(unchanged, exact, new)
+                elif old.dtype != variable.dtype:
+                    self._swapped_out[key] = old
             self._assign(variable, old)
             self._assign(average, new)
             _note_assignment(variable)
@@ -78,7 +80,8 @@ class Averages:
     def _adopt_weights(self) -> None:
         self._swapped_out.clear()
         for variable, average in self._pairs():
-            self._assign(average, tf.convert_to_tensor(keras_weights.unwrap(variable)))
+            with devices.on_host_of(variable):
+                self._assign(average, tf.convert_to_tensor(keras_weights.unwrap(variable)))
 
     def _assign(self, variable: Any, values: Any) -> None:
         self._optimizer.on_each_copy(variable, lambda v: v.assign(tf.cast(values, v.dtype)))

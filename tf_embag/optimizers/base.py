@@ -14,6 +14,7 @@ from tf_embag._arguments import check_integer
 from tf_embag._internals import (
     keras_optimizers,
     keras_weights,
+    tf_placement,
     tf_variables,
 )
 from tf_embag.backends import dispatch, marks
@@ -23,10 +24,11 @@ from tf_embag.backends.portable import update as portable_update
 from tf_embag.backends.portable.grouping import safe_indices
 from tf_embag.backends.source import math_type
 from tf_embag.backends.step import Step, Target
-from tf_embag.distribute import bounds, replicas, shards
+from tf_embag.distribute import bounds, devices, replicas, shards
 from tf_embag.optimizers import gradients as sparse
 from tf_embag.optimizers import saving
 from tf_embag.optimizers.averages import Averages
+from tf_embag.tables.placement import explaining_a_full_gpu
 from tf_embag.tables.store import Store, store_of, table_name_of
 
 
@@ -91,30 +93,40 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
     def add_variable_from_reference(
         self, reference_variable: Any, name: str | None = None, initializer: Any = "zeros"
     ) -> Any:
-        variable = keras_weights.unwrap(reference_variable)
-        shape = self.slot_shape(reference_variable, name)
-        if shape == tuple(variable.shape) and not _is_half(variable):
-            slot = super().add_variable_from_reference(reference_variable, name, initializer)
-        else:
-            label = f"{_path(reference_variable)}_{name}".replace("/", "_").replace(":", "_")
-            dtype = math_type(tf.as_dtype(variable.dtype).name).name
-            with self.strategy().extended.colocate_vars_with(variable):
-                slot = self.add_variable(shape, initializer, dtype, name=label)
+        table = table_name_of(reference_variable)
+        state = f"The optimizer state of table '{table}'"
+        # `fit` may build the optimizer while it traces, where a slot would lose its device.
+        with tf.init_scope(), explaining_a_full_gpu(state) if table else contextlib.nullcontext():
+            slot = self._new_slot(reference_variable, name, initializer)
+        if _host(reference_variable):
+            tf_placement.access_in_place(keras_weights.unwrap(slot))
         self._slots.of.setdefault(self.key_of(reference_variable), {})[name or "var"] = slot
         if (store := store_of(reference_variable)) is not None:
             store.add_slot(self, reference_variable, str(name), slot, initializer)
         return slot
+
+    def _new_slot(self, weight: Any, name: str | None, initializer: Any) -> Any:
+        variable, shape = keras_weights.unwrap(weight), self.slot_shape(weight, name)
+        if shape == tuple(variable.shape) and not _is_half(variable):
+            return super().add_variable_from_reference(weight, name, initializer)
+        label = f"{_path(weight)}_{name}".replace("/", "_").replace(":", "_")
+        dtype = math_type(tf.as_dtype(variable.dtype).name).name
+        with self.strategy().extended.colocate_vars_with(variable):
+            return self.add_variable(shape, initializer, dtype, name=label)
 
     def slots_for(self, weight: Any) -> dict[str, Any]:
         return dict(self._slots.of.get(self.key_of(weight), {}))
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        given = None if trainable_variables is None else list(trainable_variables)
+        weights, grads = self.known_variables() if given is None else given, list(grads)
+        if len(grads) == len(weights):  # Keras refuses the rest
+            grads = list(map(sparse.without_detours, grads, weights))
         if self.loss_scale_factor is not None:
             grads = [sparse.divisible(gradient) for gradient in grads]
-        given = None if trainable_variables is None else list(trainable_variables)
         with contextlib.ExitStack() as stack:
-            for weight, store in _tables(self.known_variables() if given is None else given):
+            for weight, store in _tables(weights):
                 stack.enter_context(store.claims.working())
                 if weight.constraint is not None:
                     self.note_any_row(weight)
@@ -128,7 +140,7 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
         if replicas.are_several():
             # Summed first, so that a row crosses once, and in a type that collectives take.
             summed = list(map(self._summed, gradients, variables))
-            gradients = replicas.combine_gradients(summed, variables)
+            gradients = replicas.combine_gradients(summed, variables, list(map(_host, variables)))
 
         def step(strategy: tf.distribute.Strategy, gradients: list[Any]) -> None:
             if self.gradient_accumulation_steps:
@@ -163,11 +175,16 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
 
     def on_each_copy(self, variable: Any, function: Any, *args: Any) -> None:
         extended = self.strategy().extended
-        extended.update(keras_weights.unwrap(variable), function, args=args, group=False)
+
+        def update(copy: tf.Variable, *args: Any) -> Any:
+            with devices.on_host_of(copy):
+                return function(copy, *args)
+
+        extended.update(keras_weights.unwrap(variable), update, args=args, group=False)
 
     def _summed(self, gradient: Any, variable: Any) -> Any:
         """The gradient in the math type, with at most one non-zero slice for each row."""
-        with shards.on_server(variable):
+        with devices.beside(variable):
             if not isinstance(gradient, tf.IndexedSlices):
                 return tf.cast(gradient, tf.float32) if _is_half(gradient) else gradient
             device = keras_weights.unwrap(variable).device
@@ -177,7 +194,7 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
         if not (self.clipnorm or self.global_clipnorm or self.clipvalue):
             return gradients
         summed = [self._summed(g, v) for g, v in zip(gradients, variables, strict=True)]
-        if not any(map(shards.server_of, variables)):
+        if not any(map(devices.home_of, variables)):
             return sparse.map_values(self.clip_dense, summed)
         clip = sparse.clip_values if self.clipvalue else sparse.clip_norms
         return sparse.map_values(lambda values: clip(self.clip_dense, values, variables), summed)
@@ -192,7 +209,7 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
             self.on_each_copy(total, lambda t, g, v=variable: _add(t, self._summed(g, v)), gradient)
 
         def mean(total: Any, variable: Any) -> tf.Tensor:
-            with shards.on_server(variable):
+            with devices.beside(variable):
                 return tf.convert_to_tensor(total) / steps
 
         def update() -> None:
@@ -229,7 +246,7 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
                     dtype,
                     self._decays(variable),
                     self._penalizes(variable),
-                    shards.server_of(variable),
+                    devices.home_of(variable),
                 )
                 batches.setdefault(key, []).append(self._target(variable, variable, gradient))
             else:
@@ -237,7 +254,7 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
                 self.on_each_copy(variable, update, gradient, rate)
         for (dtype, decays, penalizes, _), targets in batches.items():
             step = self._step(rate, dtype, self.weight_decay if decays else 0.0, penalizes)
-            with shards.on_server(targets[0].variable):
+            with devices.beside(targets[0].variable):
                 dispatch.update(targets, step)
 
     def _decays(self, variable: Any) -> bool:
@@ -307,6 +324,12 @@ def _kind_of_update(gradient: Any, variable: Any, by_rows: bool) -> str:
 
 def _tables(weights: Sequence[Any]) -> list[tuple[Any, Store]]:
     return [(one, store) for one in weights if (store := store_of(one)) is not None]
+
+
+def _host(weight: Any) -> str | None:
+    """The device of a table with `placement="host"`."""
+    store = store_of(weight)
+    return store.placement.devices[0] if store is not None and store.placement.on_host else None
 
 
 def _add(total: tf.Variable, gradient: Any) -> None:

@@ -8,14 +8,14 @@ from typing import Any
 import tensorflow as tf
 
 from tf_embag.backends.source import math_type
-from tf_embag.distribute import shards
+from tf_embag.distribute import devices, shards
 
 OnDense = Callable[[list[Any]], list[Any]]
 
 
 class _DivisibleSlices(tf.IndexedSlices):
     def __truediv__(self, scale: Any) -> tf.IndexedSlices:
-        with shards.on_server(self.values):
+        with devices.beside(self.values):
             return tf.IndexedSlices(self.values / scale, self.indices, self.dense_shape)
 
 
@@ -23,11 +23,32 @@ def divisible(gradient: Any) -> Any:
     """A gradient that Keras can divide by the loss scale, without underflow in half precision."""
     if gradient is None:
         return None
-    with shards.on_server(gradient):
+    with devices.beside(gradient):
         gradient = tf.cast(gradient, math_type(tf.as_dtype(gradient.dtype).name))
     if isinstance(gradient, tf.IndexedSlices):
         return _DivisibleSlices(gradient.values, gradient.indices, gradient.dense_shape)
     return gradient
+
+
+def without_detours(gradient: Any, variable: Any) -> Any:
+    """For a table on the host: the same gradient, made without a trip to the GPU and back.
+
+    TensorFlow passes slices through `Identity`, and joins those of several lookups, on the GPU.
+    """
+
+    def direct(tensor: tf.Tensor) -> tf.Tensor:
+        if not tf.is_symbolic_tensor(tensor) or tensor.op.control_inputs:
+            return tensor
+        if tensor.op.type == "ConcatV2":
+            *parts, axis = tensor.op.inputs
+            return tf.concat(list(map(direct, parts)), axis)
+        return direct(tensor.op.inputs[0]) if tensor.op.type == "Identity" else tensor
+
+    if not isinstance(gradient, tf.IndexedSlices) or devices.host_of(variable) is None:
+        return gradient
+    with devices.beside(variable):
+        values, rows = direct(gradient.values), direct(gradient.indices)
+    return tf.IndexedSlices(values, rows, gradient.dense_shape)
 
 
 def map_values(function: OnDense, gradients: list[Any]) -> list[Any]:
@@ -42,10 +63,10 @@ def map_values(function: OnDense, gradients: list[Any]) -> list[Any]:
 
 
 def clip_values(clip: OnDense, gradients: list[Any], variables: list[Any]) -> list[Any]:
-    """Keras's `clip` by value, on each variable's server."""
+    """Keras's `clip` by value, beside each variable."""
     clipped = []
     for gradient, variable in zip(gradients, variables, strict=True):
-        with shards.on_server(variable):
+        with devices.beside(variable):
             clipped += clip([gradient])
     return clipped
 
@@ -55,20 +76,20 @@ def clip_norms(clip: OnDense, gradients: list[Any], variables: list[Any]) -> lis
     tables = [shards.place(variable).table for variable in variables]
     squares: dict[int, tf.Tensor] = {}
     for gradient, variable, table in zip(gradients, variables, tables, strict=True):
-        with shards.on_server(variable):
+        with devices.beside(variable):
             square = tf.reduce_sum(tf.square(gradient))
         squares[table] = squares.get(table, 0) + square
     norms = [tf.sqrt(square)[None] for square in squares.values()]
     factors = dict(zip(squares, map(tf.math.divide_no_nan, clip(norms), norms), strict=True))
     clipped = []
     for gradient, variable, table in zip(gradients, variables, tables, strict=True):
-        with shards.on_server(variable):
+        with devices.beside(variable):
             clipped.append(gradient * factors[table][0])
     return clipped
 
 
 def all_rows(dense: tf.Tensor) -> tf.IndexedSlices:
-    with shards.on_server(dense):
+    with devices.beside(dense):
         return tf.IndexedSlices(dense, tf.range(dense.shape[0], dtype=tf.int64))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from tf_embag._internals import (
     keras_files,
 )
+from tf_embag.distribute import devices
 from tf_embag.tables.optimizer_state import saved_state
 from tf_embag.tables.store import store_of
 
@@ -118,4 +119,5 @@ def _joined_shape(shards: Sequence[Any]) -> tuple[int, ...]:
 def _assign(shards: Sequence[Any], values: np.ndarray) -> None:
     ends = np.cumsum([shard.shape[0] for shard in shards[:-1]], dtype=np.int64)
     for shard, part in zip(shards, np.split(values, ends) if len(ends) else [values], strict=True):
-        shard.assign(part)
+        with devices.on_host_of(shard):
+            shard.assign(part)

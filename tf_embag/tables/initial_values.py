@@ -108,7 +108,8 @@ def draw_samples(table: Table, first_shard: Any, dtype: str) -> tf.Tensor:
     builder = builder.fan_in(options.get("fan_in") or table.input_dim)
     samples = builder.fan_out(options.get("fan_out"))(shape, dtype)
     if isinstance(first_shard, tf.distribute.DistributedValues):  # the first worker's go to all
-        samples = replicas.copies_of(tf.Variable(samples, trainable=False))[0].read_value()
+        with first_shard.distribute_strategy.extended.colocate_vars_with(first_shard):
+            samples = replicas.copies_of(tf.Variable(samples, trainable=False))[0].read_value()
     return samples
 
 

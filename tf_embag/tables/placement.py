@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
+from tf_embag._internals import tf_placement, tf_saved_models
 from tf_embag.distribute import replicas, shards
+from tf_embag.tables.table import Table
 
 
 @dataclass(frozen=True)
@@ -17,18 +20,25 @@ class Placement:
     served: bool = False  # sharded, or whole on a parameter server
     mirrored: bool = False  # every replica has a copy
     on_engine: bool = False  # on a TPU's embedding engine, in no variable of ours
+    on_host: bool = False  # kept off the GPUs, in one copy for all of a process's replicas
 
     @classmethod
-    def of(cls, variables: Sequence[Any]) -> Placement:
+    def of(cls, variables: Sequence[Any], table: Table) -> Placement:
+        served = shards.server_of(variables[0]) is not None
         return cls(
             tuple(replicas.copies_of(one)[0].device for one in variables),
-            served=shards.server_of(variables[0]) is not None,
+            served=served,
             mirrored=isinstance(variables[0], tf.distribute.DistributedValues),
+            on_host=table.placement == "host" and not served,
         )
 
 
 def create_variable(
-    name: str, shape: tuple[int, int], dtype: str, draw: Callable[[int, int], tf.Tensor]
+    table: Table,
+    name: str,
+    shape: tuple[int, int],
+    dtype: str,
+    draw: Callable[[int, int], tf.Tensor],
 ) -> Any:
     """The variable that the current strategy makes of a table: plain, mirrored or sharded.
 
@@ -40,6 +50,40 @@ def create_variable(
             return draw(0, shape[0])
         return draw(shard_info.offset[0], shard_info.shape[0])
 
-    # TensorFlow's flag is fixed, so only the Keras weight says whether a table is frozen.
-    trainable = tf.as_dtype(dtype).is_floating
-    return tf.Variable(initial_value, trainable, name=name, dtype=dtype, shape=shape)
+    def create() -> Any:
+        # TensorFlow's flag is fixed, so only the Keras weight says whether a table is frozen.
+        trainable = tf.as_dtype(dtype).is_floating
+        return tf.Variable(initial_value, trainable, name=name, dtype=dtype, shape=shape)
+
+    strategy = tf.distribute.get_strategy()
+    # A parameter server is a host already.
+    if table.placement == "device" or isinstance(strategy, tf.distribute.ParameterServerStrategy):
+        with explaining_a_full_gpu(f"Table '{table.name}'"):
+            return create()
+    if isinstance(strategy, tf.distribute.TPUStrategy):
+        raise ValueError(
+            f"Table '{table.name}' has placement=\"host\", which a TPU cannot read. Leave "
+            "placement out, and use a TPUEngine for a table that does not fit on one core."
+        )
+    worker = strategy.extended.worker_devices[0] if tf.distribute.has_strategy() else ""
+    host = tf.DeviceSpec.from_string(worker).replace(device_type="CPU", device_index=0)
+    variable = tf_placement.variable_on(host.to_string(), create)
+    tf_placement.access_in_place(variable)
+    tf_saved_models.load_on_host(variable)
+    return variable
+
+
+@contextlib.contextmanager
+def explaining_a_full_gpu(what: str) -> Iterator[None]:
+    """Goes around the making of a table, or of its optimizer state."""
+    try:
+        yield
+    except tf.errors.ResourceExhaustedError as error:
+        if "device:GPU" not in error.message:
+            raise
+        raise tf.errors.ResourceExhaustedError(
+            None,
+            None,
+            f'{what} does not fit on the GPU. Give the table placement="host" to keep it and its '
+            f"optimizer state in the host's memory. TensorFlow reported: {error.message}",
+        ) from None

@@ -35,6 +35,8 @@ class Table:
         keys: Lets the table take strings and integers of any value in place of row numbers.
             `"hash"` spreads them over the rows, and a `Keys` gives each a row of its own.
             `padding_idx` is then a key.
+        placement: `"device"` puts the table where the model's other weights are. `"host"` keeps
+            it and its optimizer state in the host's memory, while the rest runs on GPUs.
         include_last_offset, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse,
             out_of_range: As for `embedding_bag`.
         mask_zero: Keras's way to say `padding_idx=0`.
@@ -55,6 +57,7 @@ class Table:
         combiner: str | None = MEAN,
         mode: str | None = MEAN,
         keys: Keys | str | None = None,
+        placement: str = "device",
         include_last_offset: bool = False,
         padding_idx: int | None = None,
         max_norm: float | None = None,
@@ -84,6 +87,8 @@ class Table:
         self.input_dim = check_integer("input_dim", input_dim)
         self.output_dim = check_integer("output_dim", output_dim)
         self.keys = checked_keys(name, keys, self.input_dim)
+        check_choice("placement", placement, ("device", "host"))
+        self.placement = placement
         if padding_idx is not None and keys is not None:
             padding_idx = check_count("padding_idx", padding_idx, -(2**63), 2**64 - 1)
         # The options are those of the lookup of rows, which sees no padding key.
@@ -141,6 +146,8 @@ class Table:
         if self.keys is not None:
             keys = self.keys
             options["keys"] = dataclasses.asdict(keys) if isinstance(keys, Keys) else keys
+        if self.placement != "device":
+            options["placement"] = self.placement
         return {
             "name": self.name,
             "input_dim": self.input_dim,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -12,7 +13,7 @@ import tensorflow as tf
 from tf_embag import quantization
 from tf_embag._internals import keras_layers, keras_weights, tf_variables
 from tf_embag.backends.source import Source
-from tf_embag.distribute import replicas, row_access, shards
+from tf_embag.distribute import devices, replicas, row_access, shards
 from tf_embag.distribute.rows import VariableRows
 from tf_embag.keys.settings import Keys
 from tf_embag.keys.table_keys import TableKeys
@@ -34,7 +35,8 @@ class VariableStore(Store):
             self._add_bytes(layer)
         if isinstance(table.keys, Keys):
             dtype = table.dtype or layer.variable_dtype
-            samples = initial_values.draw_samples(table, self.variables[0], dtype)
+            with devices.on_host_of(self.variables[0]):
+                samples = initial_values.draw_samples(table, self.variables[0], dtype)
             self.keys = TableKeys(self, table.keys, samples)
             self.keys.attach(layer, weight_name)
 
@@ -46,7 +48,8 @@ class VariableStore(Store):
         table, values = self.table, self._values()
         storage = self.quantized or values.dtype.name
         shape = table.input_dim, table.output_dim
-        return Source(table.name, values, table.options, storage, *shape, bool(self.quantized))
+        source = Source(table.name, values, table.options, storage, *shape, bool(self.quantized))
+        return replace(source, on_host=True) if self.placement.on_host else source
 
     def rows(self) -> VariableRows:
         return VariableRows(self.variables, self.changes.note_rows)
@@ -63,12 +66,13 @@ class VariableStore(Store):
 
     def pack(self, quantized: str) -> np.ndarray:
         values = self._values()
-        return quantization.pack_rows(
-            self.table.name,
-            lambda start, end: tf.gather(values, tf.range(start, end, dtype=tf.int64)),
-            values.shape,
-            quantized,
-        )
+        with devices.on_host_of(self.variables[0]):
+            return quantization.pack_rows(
+                self.table.name,
+                lambda start, end: tf.gather(values, tf.range(start, end, dtype=tf.int64)),
+                values.shape,
+                quantized,
+            )
 
     def quantize(self, layer: keras.Layer, quantized: str, packed: np.ndarray) -> None:
         floats, self.quantized = self.weights, quantized
@@ -104,9 +108,9 @@ class VariableStore(Store):
 
     def _add(self, layer: keras.Layer, dtype: str, initializer: Any, trainable: bool) -> None:
         draw = initial_values.row_initializer(self.table.name, initializer, self.shape, dtype)
-        created = placement.create_variable(self.weight_name, self.shape, dtype, draw)
+        created = placement.create_variable(self.table, self.weight_name, self.shape, dtype, draw)
         self.variables = shards.shards_of(created)
-        self.placement = placement.Placement.of(self.variables)
+        self.placement = placement.Placement.of(self.variables, self.table)
         self.weights = weights.add_weights(layer, self.weight_name, self.variables, trainable)
         whole = len(self.weights) == 1
         self._whole = self.weights[0] if whole else weights.ShardedTable(self, created.name)

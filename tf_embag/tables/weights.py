@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tf_embag import quantization
 from tf_embag._internals import keras_layers, keras_weights, tf_variables
+from tf_embag.distribute import devices
 from tf_embag.tables.store import Store, store_of
 from tf_embag.tables.table import Table
 
@@ -20,7 +21,8 @@ class TableWeight(keras_weights.AdoptingWeight):
     """Tells the table's store of the writes that go through Keras. A copy has no store."""
 
     def assign(self, value: Any) -> Any:
-        assigned = super().assign(value)
+        with devices.on_host_of(self):
+            assigned = super().assign(value)
         if not keras_layers.in_stateless_scope():
             self.on_restore()
         return assigned
@@ -71,7 +73,8 @@ class UnpackedTable(keras_weights.AdoptingWeight):
     @property
     def value(self) -> tf.Tensor:
         if tf.executing_eagerly() and not keras_layers.in_stateless_scope():
-            return tf.constant(self.numpy())
+            with devices.on_host_of(self._store.variables[0]):
+                return tf.constant(self.numpy())
         packed = tf.convert_to_tensor(self._store.source().values)
         return tf.ensure_shape(
             quantization.dequantize(packed, self._mode, self.shape[1]), self.shape

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,7 +17,13 @@ from tf_embag.backends.step import Step, Target
 
 @dataclass(frozen=True)
 class Portable(LocalExecutor):
+    on_host: bool = False  # otherwise TensorFlow places the ops, on a GPU if there is one
+
     def pool(self, lookups: Sequence[Lookup], call: CallOptions) -> list[Output]:
+        with tf.device("CPU:0") if self.on_host else contextlib.nullcontext():
+            return self._pool(lookups, call)
+
+    def _pool(self, lookups: Sequence[Lookup], call: CallOptions) -> list[Output]:
         pooled = portable_lookup.pool(lookups, self.check(lookups, call), call.zeros)
         return [one.output(rows, call.dtype) for one, rows in zip(lookups, pooled, strict=True)]
 

@@ -91,7 +91,7 @@ class Entries:
 
 
 class Exported(Portable):
-    def pool(self, lookups: Sequence[Lookup], call: CallOptions) -> list[Output]:
+    def _pool(self, lookups: Sequence[Lookup], call: CallOptions) -> list[Output]:
         tables = {source: self.read_table(source) for source in sources_of(lookups)}
         given = {one: one.ids.as_given() if _needs_no_steps(one) else None for one in lookups}
         columns = {}
