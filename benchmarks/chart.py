@@ -1,6 +1,6 @@
 """Draws docs/performance.png from the lines that `race.py` and `fit.py` print with `--json`.
 
-Our time is that of the joined batch, in the races that have one.
+Our time is that of each race's first runner.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ COLUMNS = 3
 
 def ratios_of(results: list[dict], task: str, peer: str) -> dict[str, float]:
     times = {r["workload"]: r["ms"] for r in results if r["task"] == task and peer in r["ms"]}
-    return {name: ms[peer] / (ms.get("joined") or ms["embag"]) for name, ms in times.items()}
+    return {name: ms[peer] / next(iter(ms.values())) for name, ms in times.items()}
 
 
 def draw(results: list[dict], path: Path) -> None:

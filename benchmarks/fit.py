@@ -3,13 +3,14 @@
 The model pools a workload's features, passes them and 13 numbers through a small network, and
 trains with Adagrad. The data is generated. The runners are:
 
-  joined   `model.fit` with the ids as one joined batch, and one concatenated output
-  dict     `model.fit` with a dict of features, in and out
+  named    `tf_embag.Model.fit` with an input for each feature, and one concatenated output
+  joined   the same with the ids as one joined batch
+  plain    `named` in a plain `keras.Model`
   fbgemm   a PyTorch loop around FBGEMM's table-batched embedding, whose ids are joined too
-  dense    no peer: `model.fit` with the pooled rows as an input, which is what Keras and the dense
-           layers cost without any embedding
-  parquet  `joined`, but reading a shuffled Parquet file through `tf_embag.dataset` as it trains
-  keras    `model.fit` with Keras's `Embedding` and Adagrad, on workloads whose bags are all full
+  dense    no peer: `tf_embag.Model.fit` with the pooled rows as an input, which is what Keras and the
+           dense layers cost without any embedding
+  parquet  `named`, but reading a shuffled Parquet file through `tf_embag.dataset` as it trains
+  keras    `keras.Model.fit` with Keras's `Embedding` and Adagrad, on workloads whose bags are all full
 
 `parquet`'s figure is the mean step, since a wait for the file is rare. The others' is the median.
 """
@@ -32,7 +33,7 @@ from workloads import WORKLOADS, Workload
 
 NUMBERS, HIDDEN, BATCHES, SECONDS = 13, 64, 16, 3.0
 RANKING = ["criteo", "many", "dlrm"]
-USUAL = ["joined", "dict", "fbgemm", "dense"]
+USUAL = ["named", "joined", "plain", "fbgemm", "dense"]
 
 
 class Clock:
@@ -62,12 +63,12 @@ def joined_features(w: Workload) -> tuple[dict, list, list[dict]]:
     return {"ids": ids}, [layer(ids)], batches
 
 
-def dict_features(w: Workload) -> tuple[dict, list, list[dict]]:
+def named_features(w: Workload) -> tuple[dict, list, list[dict]]:
     import tf_embag
 
     inputs, batches = inputs_by_name(w)
-    pooled = tf_embag.layers.EmbeddingBagCollection(embag_tables(w))(inputs)
-    return inputs, list(pooled.values()), batches
+    pooled = tf_embag.layers.EmbeddingBagCollection(embag_tables(w), concatenate=True)(inputs)
+    return inputs, [pooled], batches
 
 
 def keras_features(w: Workload) -> tuple[dict, list, list[dict]]:
@@ -106,8 +107,7 @@ def inputs_by_name(w: Workload) -> tuple[dict, list[dict]]:
     return inputs, batches
 
 
-def fit(w: Workload, inputs: dict, pooled: list, data: Any, stock: bool = False) -> list[float]:
-    """The milliseconds of each timed step."""
+def ranking_model(w: Workload, inputs: dict, pooled: list, plain: bool = False) -> Any:
     import keras
 
     import tf_embag
@@ -115,7 +115,27 @@ def fit(w: Workload, inputs: dict, pooled: list, data: Any, stock: bool = False)
     numbers = keras.Input((NUMBERS,), name="numbers")
     bottom = keras.layers.Dense(w.dim, "relu")(numbers)
     top = keras.layers.Dense(HIDDEN, "relu")(keras.layers.concatenate([bottom, *pooled]))
-    model = keras.Model(inputs | {"numbers": numbers}, keras.layers.Dense(1, "sigmoid")(top))
+    kind = keras.Model if plain else tf_embag.Model
+    return kind(inputs | {"numbers": numbers}, keras.layers.Dense(1, "sigmoid")(top))
+
+
+def in_memory(w: Workload, batches: list[dict]) -> Any:
+    """A dataset of the batches, with numbers and labels."""
+    import tensorflow as tf
+
+    random = np.random.default_rng(0)
+    numbers = {"numbers": random.random((w.batch, NUMBERS), np.float32)}
+    labels = random.integers(0, 2, (w.batch, 1)).astype(np.float32)
+    parts = [tf.data.Dataset.from_tensors((batch | numbers, labels)) for batch in batches]
+    return tf.data.Dataset.from_tensor_slices(parts).flat_map(lambda part: part).cache()
+
+
+def fit(model: Any, data: Any, stock: bool = False) -> list[float]:
+    """The milliseconds of each timed step."""
+    import keras
+
+    import tf_embag
+
     optimizers = keras.optimizers if stock else tf_embag.optimizers
     model.compile(optimizers.Adagrad(LEARNING_RATE), "binary_crossentropy")
     clock = Clock(2 if stock else BATCHES)  # a stock step takes seconds
@@ -129,16 +149,10 @@ def fit(w: Workload, inputs: dict, pooled: list, data: Any, stock: bool = False)
     return clock.step_ms()
 
 
-def from_memory(features: Any, w: Workload) -> float:
-    import tensorflow as tf
-
-    random = np.random.default_rng(0)
+def from_memory(features: Any, w: Workload, plain: bool = False) -> float:
     inputs, pooled, batches = features(w)
-    numbers = {"numbers": random.random((w.batch, NUMBERS), np.float32)}
-    labels = random.integers(0, 2, (w.batch, 1)).astype(np.float32)
-    parts = [tf.data.Dataset.from_tensors((batch | numbers, labels)) for batch in batches]
-    data = tf.data.Dataset.from_tensor_slices(parts).flat_map(lambda part: part).cache()
-    return statistics.median(fit(w, inputs, pooled, data, stock=features is keras_features))
+    model = ranking_model(w, inputs, pooled, plain)
+    return statistics.median(fit(model, in_memory(w, batches), features is keras_features))
 
 
 def from_parquet(w: Workload) -> float:
@@ -146,12 +160,12 @@ def from_parquet(w: Workload) -> float:
 
     import tf_embag
 
-    inputs, pooled, _ = joined_features(w)
+    model = ranking_model(w, *named_features(w)[:2])
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "rows.parquet")
         write_parquet(w, 16 * BATCHES, path, NUMBERS)
-        data = tf_embag.dataset(path, w.batch, label="label", join={"ids": w.names}, shuffle=True)
-        return statistics.mean(fit(w, inputs, pooled, data))
+        data = tf_embag.dataset(path, w.batch, inputs=model, label="label", shuffle=True)
+        return statistics.mean(fit(model, data))
 
 
 def pytorch_loop(w: Workload) -> float:
@@ -176,12 +190,13 @@ def pytorch_loop(w: Workload) -> float:
 
 
 RUNNERS = {
+    "named": partial(from_memory, named_features),
     "joined": partial(from_memory, joined_features),
-    "dict": partial(from_memory, dict_features),
+    "plain": partial(from_memory, named_features, plain=True),
     "fbgemm": pytorch_loop,
     "dense": partial(from_memory, no_features),
     "parquet": from_parquet,
-    "keras": partial(from_memory, keras_features),
+    "keras": partial(from_memory, keras_features, plain=True),
 }
 
 

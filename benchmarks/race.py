@@ -28,8 +28,8 @@ PEERS = {
     "forward": ["torch", "fbgemm", "tensorflow", "keras", "limit"],
     "adagrad": ["fbgemm", "torch", "tensorflow", "keras", "limit"],
     "rowwise": ["fbgemm", "limit"],
-    "int8": ["torch"],
-    "int4": ["torch"],
+    "int8": ["torch", "fbgemm"],
+    "int4": ["torch", "fbgemm"],
 }
 BATCHES = 16
 

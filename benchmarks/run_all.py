@@ -34,26 +34,28 @@ class Race:
 
 
 RACES = {
-    "forward": Race("forward", WIDE, ["embag", "inside"], ["torch", "tensorflow", "limit"]),
+    "forward": Race("forward", WIDE, ["inside", "embag"], ["torch", "tensorflow", "limit"]),
     "adagrad": Race("adagrad", WIDE, ["embag"], ["fbgemm", "limit"]),
     "rowwise": Race("rowwise", WIDE, ["embag"], ["fbgemm", "limit"]),
     "joined-forward": Race("forward", NARROW, ["joined", "embag", "inside"], ["torch", "fbgemm"]),
     "joined-adagrad": Race("adagrad", NARROW, ["joined", "embag"], ["fbgemm"]),
-    "fit": Race("fit", fit.RANKING, ["joined", "dict", "dense"], ["fbgemm"]),
-    "fit-keras": Race("fit", ["dlrm"], ["dict"], ["keras"]),
-    "fit-parquet": Race("fit", ["many"], ["joined", "parquet"], []),
-    "int8": Race("int8", WIDE, ["embag"], ["torch"]),
-    "int4": Race("int4", WIDE, ["embag"], ["torch"]),
+    "fit": Race("fit", fit.RANKING, ["named", "joined", "plain", "dense"], ["fbgemm"]),
+    "fit-keras": Race("fit", ["dlrm"], ["named"], ["keras"]),
+    "fit-parquet": Race("fit", ["many"], ["named", "parquet"], []),
+    "int8": Race("int8", WIDE, ["inside", "embag"], ["torch", "fbgemm"]),
+    "int4": Race("int4", WIDE, ["inside", "embag"], ["torch", "fbgemm"]),
     "portable": Race("adagrad", WIDE, ["portable"], ["keras"]),
 }
 SCRIPTS = {
     "dataset": "reading.py",
+    "features": "features.py",
     "keys": "keyed.py",
     "row_l2": "row_l2.py",
     "changes": "changes.py",
     "scaling": "scaling.py",
     "distributed": "distributed.py",
     "latency": "latency.py",
+    "large-export": "large_export.py",
     "tokenizer": "tokenizer.py",
     "wordpiece": "wordpiece.py",
 }

@@ -237,10 +237,29 @@ def fbgemm_ids(batch: list[Bags]) -> tuple:
     return torch.from_numpy(ids), torch.from_numpy(np.cumsum(lengths))
 
 
+def fbgemm_packed_tables(w: Workload, task: str) -> Any:
+    """FBGEMM's module for inference on quantized tables, which takes int32 ids."""
+    from fbgemm_gpu import split_table_batched_embeddings_ops_inference as inference
+    from fbgemm_gpu.split_embedding_configs import SparseType
+
+    kind, host = SparseType[task.upper()], inference.EmbeddingLocation.HOST
+    module = inference.IntNBitTableBatchedEmbeddingBagsCodegen(
+        [(name, rows, w.dim, kind, host) for name, rows in zip(w.names, w.rows, strict=True)],
+        device="cpu",
+        pooling_mode=inference.PoolingMode[w.combiner.upper()],
+        output_dtype=SparseType.FP32,
+    )
+    module.fill_random_weights()
+    return module
+
+
 def run_fbgemm(w: Workload, batches: Batches, task: str) -> Steps:
     import torch
 
     torch.set_grad_enabled(task in TRAINING)
+    if task in ("int8", "int4"):
+        packed = fbgemm_packed_tables(w, task)
+        return [partial(packed, *(part.int() for part in fbgemm_ids(one))) for one in batches]
     module = fbgemm_tables(w, task)
     grad = torch.from_numpy(np.tile(upstream(w), len(w.rows)))
 
