@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import tensorflow as tf
 
-from tf_embag._internals import (
-    tf_functions,
-)
+from tf_embag import _gpu
+from tf_embag._internals import tf_functions
+
+_failing = ContextVar("failing", default=False)  # within what `unless` runs for bad data
 
 
 def require(ok: tf.Tensor, message: str, details: Callable[[], dict[str, Any]] = dict) -> list[Any]:
@@ -19,6 +21,8 @@ def require(ok: tf.Tensor, message: str, details: Callable[[], dict[str, Any]] =
     """
     if tf_functions.tracing_for_xla() or (tf.executing_eagerly() and ok):
         return []
+    if details is not dict and _gpu.is_target() and not _failing.get():
+        return unless(ok, lambda: require(ok, message, details))
     pieces: list[Any] = [message]
     for name, value in details().items():
         pieces = [part for piece in pieces for part in _fill(piece, f"{{{name}}}", value)]
@@ -27,6 +31,24 @@ def require(ok: tf.Tensor, message: str, details: Callable[[], dict[str, Any]] =
         raise tf.errors.InvalidArgumentError(None, None, text)
     # Formatting the message would take a string op, and XLA could no longer compile the graph.
     return [tf.raw_ops.Assert(condition=ok, data=pieces, summarize=256)]
+
+
+def unless(ok: tf.Tensor, refuse: Callable[[], list[Any]]) -> list[Any]:
+    """Runs the checks that `refuse` makes only if `ok` is false. Only `ok` has to leave a GPU."""
+
+    def fail() -> tf.Tensor:
+        token = _failing.set(True)
+        try:
+            return after(refuse(), tf.constant(0))
+        finally:
+            _failing.reset(token)
+
+    if tf.executing_eagerly():
+        if not ok:
+            fail()
+        return []
+    # Inlined, a branch that is not taken would still signal along each edge between devices.
+    return [tf.cond(ok, lambda: tf.constant(0), tf_functions.never_inlined(fail))]
 
 
 def require_none(bad: tf.Tensor, message: str, **values: tf.Tensor) -> list[Any]:

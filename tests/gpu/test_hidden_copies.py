@@ -57,6 +57,54 @@ def test_only_the_changed_rows_reach_a_quantized_table(logged, tmp_path, mode, m
     np.testing.assert_array_equal(table.embeddings, model.get_layer("items").embeddings)
 
 
+def crossings_of_a_step(bag, ids, ragged=False):
+    """The bytes of each copy in one step of `fit`, once it is traced."""
+    inputs = keras.Input([None], dtype="int64", ragged=ragged)
+    model = keras.Sequential([inputs, bag, keras.layers.Dense(1, activation="sigmoid")])
+    model.compile(tf_embag.optimizers.Adagrad(), "binary_crossentropy", jit_compile=False)
+    with tf.device("CPU"):
+        ids = tf.ragged.constant(ids, tf.int64) if ragged else tf.constant(ids)
+        batches = tf.data.Dataset.from_tensor_slices((ids, tf.ones(ids.shape[0]))).batch(1000)
+    model.fit(batches, verbose=0, shuffle=False)
+    steps = iter(batches.repeat())
+    model.train_function(steps)
+    with crossings() as sizes:
+        model.train_function(steps)
+    return sizes
+
+
+def test_a_step_moves_the_batch_one_check_and_a_few_sizes():
+    bag = tf_embag.layers.EmbeddingBag(ROWS, 32)
+    sizes = crossings_of_a_step(bag, [[3, 7, 7], [], [9, 1]], ragged=True)
+    ids, splits, labels, check = 40, 32, 12, 1
+    assert sorted(size for size in sizes if size > 8) == [labels, splits, ids]
+    assert sizes.count(check) == 1
+    assert len(sizes) <= 8
+
+
+@pytest.mark.parametrize(
+    "options", [{"combiner": "max", "max_norm": 1.0}, {"scale_grad_by_freq": True}], ids=str
+)
+def test_no_option_moves_more_than_the_ids(options):
+    ids = np.random.randint(ROWS, size=(4, 50))
+    sizes = crossings_of_a_step(tf_embag.layers.EmbeddingBag(ROWS, 32, **options), ids)
+    assert [size for size in sizes if size >= ids.size] == [ids.nbytes]
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_the_one_check_still_names_the_fault(traced):
+    table = tf_embag.Table("items", 10, 2)
+    layer = tf_embag.layers.EmbeddingBagCollection({"seen": table, "liked": table})
+    look_up = tf.function(layer) if traced else layer
+    good = tf.ragged.constant([[1], [2, 3]], tf.int64)
+    fault = r"Id \W*10\W* at position \W*2\W* \(bag \W*1\W*\) of feature \W+liked"
+    with pytest.raises(tf.errors.InvalidArgumentError, match=fault):
+        look_up({"seen": good, "liked": good.with_values(np.int64([1, 2, 10]))})
+    falling = tf.RaggedTensor.from_row_splits(good.values, np.int64([0, 4, 3]), validate=False)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"Bad offset \W*4\W.*seen"):
+        look_up({"seen": falling, "liked": good})
+
+
 def test_rows_of_a_quantized_table_are_read_on_the_gpu():
     table = tf.Variable(np.arange(2 * ROWS).reshape(ROWS, 2).astype(np.uint8))
     with crossings() as sizes:

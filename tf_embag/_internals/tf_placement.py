@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -37,7 +38,7 @@ def variable_on(device: str, create: Callable[[], Any]) -> Any:
 
 
 def access_in_place(variable: Any) -> None:
-    """TensorFlow passes all of a CPU's variable through the GPU to read or assign it."""
+    """TensorFlow passes all of a CPU's variable through the GPU to read or assign it eagerly."""
     if tf.config.get_visible_devices("GPU"):
         for one in (variable, *getattr(variable, "values", ())):
             one.__class__ = _in_place(type(one))
@@ -47,7 +48,7 @@ def access_in_place(variable: Any) -> None:
 def _in_place(kind: Any) -> type:
     def on_own_device(method: Callable[..., Any]) -> Callable[..., Any]:
         def placed(self: tf.Variable, *args: Any, **kwargs: Any) -> Any:
-            with tf.device(self.device):
+            with tf.device(self.device) if tf.executing_eagerly() else contextlib.nullcontext():
                 return method(self, *args, **kwargs)
 
         return placed

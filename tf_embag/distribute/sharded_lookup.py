@@ -113,7 +113,7 @@ def _shares(users: list[Lookup], checks: list[Any], starts: tf.Tensor) -> list[_
     with tf.control_dependencies(checks):
         ids = tf.concat([user.kept_ids() for user in users], 0)
     columns = [
-        tf.concat([user.screened.bag + starts[i] for i, user in enumerate(users)], 0),
+        tf.concat([tf.cast(x.screened.bag, tf.int32) + starts[i] for i, x in enumerate(users)], 0),
         tf.range(tf.size(ids)),
     ]
     if any(user.bags.weights is not None for user in users):

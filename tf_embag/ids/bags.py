@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _assertions
+from tf_embag import _assertions, _gpu
 from tf_embag._internals import (
     tf_functions,
 )
@@ -64,11 +64,13 @@ class Bags:
             message = f"Bad offset {{offset}} at position {{position}}: {rule}, {{count}}."
             return some + _assertions.require(self.well_formed(), message, details)
 
-    def bag_of_each_id(self) -> tf.Tensor:
-        """[n], int32; from 0 to the number of bags, whatever the splits hold."""
+    def bag_of_each_id(self, dtype: tf.DType = tf.int32) -> tf.Tensor:
+        """[n]; from 0 to the number of bags, whatever the splits hold."""
         count = tf.size(self.ids)
-        ends = tf.cast(tf.clip_by_value(self.splits[1:], 0, size(self.ids)), tf.int32)
-        return tf.cumsum(tf.math.unsorted_segment_sum(tf.ones_like(ends), ends, count + 1))[:count]
+        ends = tf.maximum(tf.minimum(self.splits[1:], tf.shape(self.ids, tf.int64)), 0)
+        ends = tf.cast(ends, dtype)
+        bags = tf.cumsum(tf.math.unsorted_segment_sum(_gpu.ones_for(ends), ends, count + 1))
+        return tf.cast(bags, dtype)[:count]
 
     def only_if(self, ok: tf.Tensor, assertions: list[Any]) -> Bags:
         """These bags once the `assertions` hold, and with bad splits unless `ok`."""

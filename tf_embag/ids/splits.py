@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from tf_embag import _gpu
+
 
 def are_valid(splits: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
     """Whether the splits run from 0 to `count`, a vector of one number, without falling."""
-    least, most = (end(splits, 0, keepdims=True) for end in (tf.reduce_min, tf.reduce_max))
+    if _gpu.is_target():  # which cannot reduce int64
+        least, most = tf.concat([splits, [1]], 0)[:1], tf.concat([[0], splits], 0)[-1:]
+    else:
+        least, most = (end(splits, 0, keepdims=True) for end in (tf.reduce_min, tf.reduce_max))
     # [least, 0, *splits, count, most] rises only then, and never if there are no splits.
     before, after = [least, [0], splits, count], [[0], splits, count, most]
     return tf.reduce_all(tf.concat(before, 0) <= tf.concat(after, 0))

@@ -10,11 +10,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_embag import _gpu
 from tf_embag.backends.portable.clipping import divide_by_scale
 
 
 def count(flags: tf.Tensor, bag: tf.Tensor, bags: tf.Tensor) -> tf.Tensor:
     return tf.math.unsorted_segment_sum(tf.cast(flags, tf.int32), bag, bags)
+
+
+def any_in_bag(flags: tf.Tensor, bag: tf.Tensor, bags: tf.Tensor) -> tf.Tensor:
+    return _gpu.widened(count(flags, bag, bags)) > 0
 
 
 def divisors(
@@ -48,7 +53,7 @@ def largest(values: tf.Tensor, bag: tf.Tensor, bags: tf.Tensor) -> tf.Tensor:
     """Each column's maximum. The segment op alone would lose NaN and -inf, and fill empty bags."""
     lowest, nan, zero = (tf.constant(x, values.dtype) for x in (-math.inf, math.nan, 0))
     rank = tf.where(tf.math.is_nan(values), 3, tf.where(values > lowest, 2, 1))
-    best = tf.math.unsorted_segment_max(rank, bag, bags)
+    best = _gpu.widened(tf.math.unsorted_segment_max(rank, bag, bags))
     special = tf.where(best == 3, nan, tf.where(best == 1, lowest, zero))
     return tf.where(best == 2, tf.math.unsorted_segment_max(values, bag, bags), special)
 
@@ -61,7 +66,8 @@ def first_largest(
     The rows of `values` are in the order of their ids, unless int32 `positions` say otherwise.
     """
     values = tf.stop_gradient(values)
-    positions = tf.range(tf.size(bag))[:, None] if positions is None else positions
+    positions = _gpu.positions_in(bag[:, None]) if positions is None else positions
     best = tf.math.is_nan(values) | (values == tf.gather(largest(values, bag, bags), bag))
     rank = tf.where(best, positions, tf.int32.max)
-    return rank == tf.gather(tf.math.unsorted_segment_min(rank, bag, bags), bag)
+    first = _gpu.widened(tf.math.unsorted_segment_min(rank, bag, bags))
+    return _gpu.widened(rank) == tf.gather(first, bag)

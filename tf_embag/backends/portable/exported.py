@@ -7,13 +7,16 @@ cut down to those that count, and the pooling needs no masks.
 from __future__ import annotations
 
 import abc
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_embag import _assertions
+from tf_embag._graphs import export_graph
+from tf_embag._internals import tf_functions
 from tf_embag.backends.executor import CallOptions
 from tf_embag.backends.lookup import Lookup, Output, sources_of
 from tf_embag.backends.options import Options
@@ -41,6 +44,22 @@ class Column(NamedTuple):
     @property
     def source(self) -> Source:
         return self.reader.source
+
+    def gather(self, ids: tf.Tensor) -> tf.Tensor:
+        with beside(self.source, self.table):
+            return tf.gather(self.table, ids)
+
+
+def beside(source: Source, table: Any) -> contextlib.AbstractContextManager[Any]:
+    """Goes around an op that takes a whole table.
+
+    A process without tf_embag loads even a host table onto its GPU, and the op has to follow it.
+    """
+    if not source.on_host or export_graph() != "serving":
+        return contextlib.nullcontext()
+    if isinstance(table, tf.Variable):
+        table = tf.compat.v1.get_default_graph().capture(table.handle)
+    return tf_functions.colocate_with(table)
 
 
 @dataclass(frozen=True)
@@ -161,7 +180,7 @@ def _needs_no_steps(lookup: Lookup) -> bool:
 
 def read_rows(column: Column, ids: tf.Tensor) -> tf.Tensor:
     """`[ids, width]` in the math type, within `max_norm`."""
-    source, rows = column.source, tf.gather(column.table, ids)
+    source, rows = column.source, column.gather(ids)
     if source.storage in PACKED_TYPES:
         assert source.width is not None
         rows = dequantize(rows, source.storage, source.width)

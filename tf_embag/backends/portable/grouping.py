@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from tf_embag._internals import (
-    tf_functions,
-)
+from tf_embag import _gpu
+from tf_embag._internals import tf_functions
+from tf_embag._weak import ByIdentity
+
+_below: ByIdentity[int] = ByIdentity()  # by op, the rows of the table that its output addresses
 
 
 def index_type(rows: int | None, width: int | None) -> tf.DType:
@@ -25,6 +27,23 @@ def safe_indices(rows: tf.Tensor, variable: tf.Variable) -> tf.Tensor:
     return rows if fits else tf.cast(rows, tf.int64)
 
 
+def note_in_range(ids: tf.Tensor, rows: int | None) -> None:
+    """Lets the update skip checking the ids of a gradient that this graph's lookup gives."""
+    if rows and tf.is_symbolic_tensor(ids):
+        _below[ids.op] = rows
+
+
+def are_in_range(ids: tf.Tensor, rows: int) -> bool:
+    """Whether these are row numbers that `note_in_range` was given."""
+    while tf.is_symbolic_tensor(ids):
+        if _below.get(ids.op) == rows:
+            return True
+        if ids.op.type not in ("Identity", "Reshape"):
+            break
+        ids = ids.op.inputs[0]
+    return False
+
+
 @dataclass(frozen=True)
 class Groups:
     """A group for each distinct id. Static shapes leave spare groups, which mirror group 0."""
@@ -36,9 +55,9 @@ class Groups:
     @classmethod
     def of(cls, ids: tf.Tensor, table_rows: int | None) -> Groups:
         dynamic = tf.executing_eagerly() or ids.shape[0] is None
-        if dynamic and not tf_functions.tracing_for_xla():
+        if _gpu.is_target() or (dynamic and not tf_functions.tracing_for_xla()):
             # Several times faster than a sort, and XLA can still compile it if it must.
-            rows, group_of_id = tf.unique(ids)
+            rows, group_of_id = tf.unique(ids, _gpu.position_type())
             return cls(rows, group_of_id, None)
         count = tf.size(ids)
         groups = (
@@ -58,9 +77,9 @@ class Groups:
 
     def first_of_each_id(self) -> tf.Tensor:
         """For each id, the position at which it first appears."""
-        positions = tf.range(tf.size(self.group_of_id))
+        positions = _gpu.positions_in(self.group_of_id)
         first = tf.math.unsorted_segment_min(positions, self.group_of_id, tf.size(self.rows))
-        return tf.gather(first, self.group_of_id)
+        return tf.gather(_gpu.widened(first), self.group_of_id)
 
     def read(self, variable: tf.Variable) -> tf.Tensor:
         """The groups' rows of this replica's copy of the variable."""

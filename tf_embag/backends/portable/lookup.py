@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag import _assertions
+from tf_embag import _assertions, _gpu
 from tf_embag._internals import (
     tf_functions,
     tf_gradients,
@@ -16,7 +16,8 @@ from tf_embag.backends import ordering
 from tf_embag.backends.lookup import Lookup, sources_of
 from tf_embag.backends.portable import combiners
 from tf_embag.backends.portable.clipping import clip_rows
-from tf_embag.backends.portable.grouping import Groups, index_type
+from tf_embag.backends.portable.grouping import Groups, index_type, note_in_range
+from tf_embag.backends.portable.screening import Screened
 from tf_embag.backends.source import Source
 from tf_embag.quantization import PACKED_TYPES, dequantize
 
@@ -47,7 +48,7 @@ def pool_max(lookup: Lookup) -> tuple[tf.Tensor, tf.Tensor]:
     rows = _read(source, ids, screened.kept)
     values = rows if bags.weights is None else rows * tf.cast(bags.weights, rows.dtype)[:, None]
     count = tf.size(screened.invalid)
-    bag = tf.where(screened.kept, screened.bag, count)
+    bag = _bag_or_extra(screened, screened.kept)
     wins = combiners.first_largest(values, bag, count + 1)
     positions = tf.where(wins, tf.range(tf.size(ids))[:, None], -1)
     winners = tf.math.unsorted_segment_max(positions, bag, count + 1)[:-1]
@@ -69,11 +70,12 @@ def _split_like(ids: list[tf.Tensor], rows: tf.Tensor) -> list[tf.Tensor]:
 
 def _row_numbers(source: Source, ids: list[tf.Tensor], kept: tf.Tensor) -> tf.Tensor:
     """The kept ids, and row 0 in place of the others."""
-    dtype = index_type(source.rows, source.values.shape[1])
+    dtype = tf.int64 if _gpu.is_target() else index_type(source.rows, source.values.shape[1])
     return tf.where(kept, tf.concat([tf.cast(one, dtype) for one in ids], 0), tf.zeros([], dtype))
 
 
 def _read(source: Source, ids: tf.Tensor, kept: tf.Tensor) -> tf.Tensor:
+    note_in_range(ids, source.rows)
     with ordering.reading_table():
         return _rows(source, ids, kept)
 
@@ -114,8 +116,8 @@ def _merge_gradients(source: Source, ids: tf.Tensor, kept: tf.Tensor, rows: tf.T
         first = tf.where(kept, Groups.of(ids, source.rows).first_of_each_id(), -1)
         sums = tf.math.unsorted_segment_sum(upstream, first, count)
         if source.options.scale_grad_by_freq:
-            uses = tf.math.unsorted_segment_sum(tf.ones_like(first), first, count)
-            sums /= tf.cast(tf.maximum(uses, 1), sums.dtype)[:, None]
+            uses = tf.cast(combiners.count(kept, first, count), sums.dtype)
+            sums /= tf.maximum(uses, 1)[:, None]
         return sums
 
     return tf_gradients.with_gradient(rows, rows, gradient)
@@ -129,7 +131,7 @@ def _combine(lookup: Lookup, rows: tf.Tensor) -> tf.Tensor:
         if divisors is not None:
             kept &= screened.has_divisor()
         weights = tf.where(kept, tf.cast(weights, rows.dtype), zero)[:, None]
-    bag = tf.where(kept, screened.bag, count)  # the others go to an extra bag, which is dropped
+    bag = _bag_or_extra(screened, kept)
     if lookup.combiner == "max":
         wins = combiners.first_largest(rows if weights is None else rows * weights, bag, count + 1)
         rows = tf.where(wins, rows, zero)
@@ -138,6 +140,11 @@ def _combine(lookup: Lookup, rows: tf.Tensor) -> tf.Tensor:
     elif weights is not None:
         rows *= weights
     return combiners.divide(_sum_by_bag(rows, bag, count + 1)[:-1], divisors)
+
+
+def _bag_or_extra(screened: Screened, kept: tf.Tensor) -> tf.Tensor:
+    """The ids that are not kept go to an extra bag, which is dropped."""
+    return tf.where(kept, screened.bag, tf.size(screened.invalid, screened.bag.dtype))
 
 
 def _sum_by_bag(rows: tf.Tensor, bag: tf.Tensor, bags: tf.Tensor) -> tf.Tensor:

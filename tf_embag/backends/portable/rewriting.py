@@ -7,6 +7,7 @@ from dataclasses import replace
 import tensorflow as tf
 
 from tf_embag.backends.marks import mark_written
+from tf_embag.backends.portable import combiners
 from tf_embag.backends.portable.clipping import clip_rows
 from tf_embag.backends.portable.grouping import Groups
 from tf_embag.backends.source import Source
@@ -16,7 +17,7 @@ def rewrite_ids(source: Source, variable: tf.Variable, ids: tf.Tensor) -> None:
     """Negative ids are left out."""
     assert source.rewrite is not None
     groups = Groups.of(tf.maximum(ids, 0), variable.shape[0])
-    used = groups.sum(tf.cast(ids >= 0, tf.int32)) > 0
+    used = combiners.any_in_bag(ids >= 0, groups.group_of_id, tf.size(groups.rows))
     old = tf.stop_gradient(groups.read(variable))
     new = tf.cast(old, source.math_type)
     new = clip_rows(new, source.rewrite.max_norm, source.options.norm_type)

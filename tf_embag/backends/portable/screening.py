@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_embag import _assertions
+from tf_embag import _assertions, _gpu
 from tf_embag.backends.portable import combiners
 from tf_embag.backends.source import Source
 from tf_embag.ids.bags import Bags
@@ -100,7 +101,12 @@ class Screened:
     kept: tf.Tensor  # [n]: neither left out, nor in an invalid bag
     invalid: tf.Tensor  # [bags]: holds bad data, which is only ever seen under XLA
     divisors: tf.Tensor | None  # [bags], for the combiners that divide
-    assertions: list[Any]
+    ok: Callable[[], tf.Tensor]  # whether all of the data is good
+    refuse: Callable[[], list[Any]]  # makes the checks that say what is not
+
+    @functools.cached_property
+    def assertions(self) -> list[Any]:
+        return self.refuse()
 
     def has_divisor(self) -> tf.Tensor:
         """[n]: whether the divisor of each id's bag is other than zero."""
@@ -110,7 +116,7 @@ class Screened:
         """The ops that later work must wait for."""
         if self.divisors is None or self.bags.weights is None or not strict_divisors:
             return self.assertions
-        has_ids = combiners.count(self.kept, self.bag, tf.size(self.divisors) + 1)[:-1] > 0
+        has_ids = combiners.any_in_bag(self.kept, self.bag, tf.size(self.divisors) + 1)[:-1]
         return self.assertions + _assertions.require_none(
             (self.divisors == 0) & has_ids,
             f"The weights of bag {{position}} of feature '{self.bags.name}' give the "
@@ -120,23 +126,35 @@ class Screened:
 
 def screen(source: Source, bags: Bags, combiner: str) -> Screened:
     readers = [Reader(bags.name, source)]
-    ids, bag = tf.cast(bags.ids, tf.int64), bags.bag_of_each_id()
+    ids, bag = tf.cast(bags.ids, tf.int64), bags.bag_of_each_id(_gpu.position_type())
     slots = tf.maximum(tf.size(bags.splits), 1)  # one more than there are bags
-    assertions, invalid = bags.check_splits(), tf.fill([slots], ~bags.well_formed())
+    invalid = tf.fill([slots], ~bags.well_formed())
     kept, bad = classify(ids, readers)
     if bad is not None:
-        with tf.control_dependencies(assertions):
-            assertions = assertions + refuse_bad_ids(bad, ids, bag, readers)
-        invalid |= combiners.count(bad, bag, slots) > 0
-    if source.rows is None and (padding := source.options.padding_idx) is not None:
-        assertions = assertions + _assertions.require(
-            (-source.row_count() <= padding) & (padding < source.row_count()),
-            f"padding_idx={padding} is outside table '{source.name}'.",
-        )
+        invalid |= combiners.any_in_bag(bad, bag, slots)
+    padding = source.options.padding_idx if source.rows is None else None
+
+    def padding_fits() -> tf.Tensor:
+        return (-source.row_count() <= padding) & (padding < source.row_count())
+
+    def ok() -> tf.Tensor:
+        valid = ~tf.reduce_any(invalid)
+        return valid if padding is None else valid & padding_fits()
+
+    def refuse() -> list[Any]:
+        assertions = bags.check_splits()
+        if bad is not None:
+            with tf.control_dependencies(assertions):
+                assertions = assertions + refuse_bad_ids(bad, ids, bag, readers)
+        if padding is not None:
+            message = f"padding_idx={padding} is outside table '{source.name}'."
+            assertions = assertions + _assertions.require(padding_fits(), message)
+        return assertions
+
     kept &= ~tf.gather(invalid, bag)
     divisors = combiners.divisors(combiner, bags.weights, bag, slots, source.math_type, kept)
     divisors = None if divisors is None else divisors[:-1]
-    return Screened(bags, combiner, bag, kept, invalid[:-1], divisors, assertions)
+    return Screened(bags, combiner, bag, kept, invalid[:-1], divisors, ok, refuse)
 
 
 def _rows(reader: Reader) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_embag.backends.lookup import Lookup
-from tf_embag.backends.portable.exported import Column, Entries, Exported, Sorted, read_rows
+from tf_embag.backends.portable.exported import Column, Entries, Exported, Sorted, beside, read_rows
 from tf_embag.backends.portable.grouping import index_type
 from tf_embag.backends.portable.screening import Reader, classify, refuse_bad_ids
 from tf_embag.backends.source import Source
@@ -33,9 +33,10 @@ class Serving(Exported):
         table = source.values
         if source.storage in PACKED_TYPES:  # a GPU can gather bytes only from a variable
             return table
-        if isinstance(table, tf.Variable):  # a plain read copies it, once any sparse op has run
-            table = table.read_value_no_copy()
-        return tf.stop_gradient(table) if source.frozen else table
+        with beside(source, table):
+            if isinstance(table, tf.Variable):  # a plain read copies it, once any sparse op has run
+                table = table.read_value_no_copy()
+            return tf.stop_gradient(table) if source.frozen else table
 
     def pool_columns(self, bags: Bags, columns: Sequence[Column | None]) -> dict[int, tf.Tensor]:
         bag, place = _bags_and_places(bags.ids, bags.splits)
@@ -173,7 +174,7 @@ def _pool_each(
 
 def _pool_alike(pairs: list[tuple[Column, Entries]]) -> list[tf.Tensor]:
     """The rows in use of like tables make one small table, whose bags are all of theirs."""
-    rows = tf.concat([tf.gather(column.table, entries.ids) for column, entries in pairs], 0)
+    rows = tf.concat([column.gather(entries.ids) for column, entries in pairs], 0)
     counts = tf.stack([entries.count for _, entries in pairs])
     bags = EndToEnd([entries.bag for _, entries in pairs])
     bag = bags.values + tf.gather(tf.cumsum(tf.cast(counts, tf.int64), exclusive=True), bags.owner)
@@ -202,12 +203,14 @@ def _pool_column(column: Column, entries: Entries) -> tf.Tensor:
         return segment_op(rows, indices, entries.bag, num_segments=entries.count)
 
     if in_place and weights is None:
-        return reduce(column.table, entries.ids)
+        with beside(source, column.table):
+            return reduce(column.table, entries.ids)
     # The bags are a sparse matrix of weights. A GPU's product takes no more than 2**31 values.
     if in_place and index_type(source.rows, source.width) == tf.int32:
         shape = tf.stack([tf.cast(entries.count, tf.int64), source.row_count()])
         matrix = tf.SparseTensor(tf.stack([entries.bag, entries.ids], 1), weights, shape)
-        pooled = tf.sparse.sparse_dense_matmul(matrix, column.table)
+        with beside(source, column.table):
+            pooled = tf.sparse.sparse_dense_matmul(matrix, column.table)
     elif unclipped and source.storage in PACKED_TYPES:
         pooled = _pool_packed(column, entries, reduce)
     else:
@@ -223,7 +226,7 @@ def _pool_packed(column: Column, entries: Entries, reduce: Any) -> tf.Tensor:
     """
     mode, width = column.source.storage, column.source.width
     assert width is not None
-    packed, trailer = tf.gather(column.table, entries.ids), TRAILER_BYTES[mode]
+    packed, trailer = column.gather(entries.ids), TRAILER_BYTES[mode]
     floats = tf.reshape(packed[:, -trailer:], [-1, 2, 1, trailer // 2])
     floats = tf.cast(tf.bitcast(floats, TRAILER_TYPES[mode]), tf.float32)
     if entries.weights is not None:

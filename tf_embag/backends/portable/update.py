@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_embag import _assertions
 from tf_embag.backends.marks import mark_written
-from tf_embag.backends.portable.grouping import Groups
+from tf_embag.backends.portable.grouping import Groups, are_in_range
 from tf_embag.backends.portable.rounding import round_stochastically
 from tf_embag.backends.portable.rules import RULES
 from tf_embag.backends.step import Step, Target
@@ -43,15 +43,19 @@ def sum_repeats(name: str, gradient: tf.IndexedSlices, rows: int) -> tf.IndexedS
 
 def _group(name: str, gradient: tf.IndexedSlices, rows: int) -> tuple[Groups, tf.Tensor, list[Any]]:
     ids = tf.reshape(gradient.indices, [-1])
+    groups = Groups.of(ids, rows)
+    checks = [] if are_in_range(ids, rows) else _check_ids(name, ids, rows)
+    return groups, _sum(groups, gradient.values), checks
+
+
+def _check_ids(name: str, ids: tf.Tensor, rows: int) -> list[Any]:
     wide = tf.cast(ids, tf.int64)
-    assertions = _assertions.require_none(
+    return _assertions.require_none(
         (wide < 0) | (wide >= rows),
         f"Id {{id}} at position {{position}} of a gradient is outside table '{name}', which has "
         f"{rows} rows.",
         id=wide,
     )
-    groups = Groups.of(ids, rows)
-    return groups, _sum(groups, gradient.values), assertions
 
 
 def _sum(groups: Groups, values: tf.Tensor) -> tf.Tensor:
@@ -62,7 +66,7 @@ def _sum(groups: Groups, values: tf.Tensor) -> tf.Tensor:
         return groups.sum(values)
     # A sum of sums, as after the portable lookup: one pass will do, and the graph drops the other.
     terms, segments, _ = merge.inputs
-    group = tf.where(segments < 0, -1, tf.gather(groups.group_of_id, tf.maximum(segments, 0)))
+    group = tf.where(segments >= 0, tf.gather(groups.group_of_id, tf.maximum(segments, 0)), -1)
     return tf.math.unsorted_segment_sum(terms, group, tf.size(groups.rows))
 
 
