@@ -16,7 +16,7 @@ from training import RULES, row_optimizer
 import tf_embag
 from tf_embag import Keys, Table, optimizers
 from tf_embag.distribute import rows
-from tf_embag.layers import EmbeddingBag, EmbeddingBagCollection, Tokenizer
+from tf_embag.layers import EmbeddingBag
 
 SERVING = pathlib.Path(__file__).parents[1] / "serving"
 OPTIMIZERS = {rule: lambda rule=rule: row_optimizer(rule) for rule in RULES} | {
@@ -92,22 +92,14 @@ def test_features_may_be_added_and_dropped(source):
     del features["user"]
     new = ranker(features, optimizers.Adam(0.1))
     before = state_of(new)
-    with pytest.warns(UserWarning, match=r"same shape for \['hidden/kernel'\]"):
-        report = tf_embag.warm_start(new, source(old))
-    assert (report.fresh, report.dropped) == (["cities", "hidden/kernel"], ["users"])
+    report = tf_embag.warm_start(new, source(old))
+    assert (report.fresh, report.dropped) == (["cities"], ["users"])
     after, theirs = state_of(new), state_of(old)
     del theirs["users"]
-    assert_same(after, theirs | {"cities": before["cities"], 0: before[0]})
+    # The columns were the unnamed bag, history, tags and user. Now city comes second.
+    kernel = np.concatenate([theirs[0][:2], before[0][2:5], theirs[0][2:8]])
+    assert_same(after, theirs | {"cities": before["cities"], 0: kernel})
     assert new.optimizer.iterations == 1
-
-
-def test_reordering_concatenated_features_gives_a_warning():
-    def joined(names):
-        layer = EmbeddingBagCollection({x: Table(x, 5, 2) for x in names}, concatenate=True)
-        return keras.Sequential([keras.Input([2], dtype="int64"), layer, keras.layers.Dense(1)])
-
-    with pytest.warns(UserWarning, match=r"concatenates \['b', 'a'\], and concatenated \['a', 'b'"):
-        tf_embag.warm_start(joined("ba"), joined("ab"))
 
 
 @pytest.mark.native
@@ -151,25 +143,6 @@ def test_remap_moves_rows_and_their_state(shards, old_shards, source):
     )
     ours, theirs = (np.concatenate(x.optimizer.variables[2:]) for x in (new, old))
     np.testing.assert_array_equal(ours, np.where(remap < 0, np.float32(0), theirs[remap]))
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("error:Tokenizer")
-def test_a_tokenizer_that_was_adapted_again_gives_its_remap(source):
-    def classifier(texts):
-        tokenizer = Tokenizer()
-        tokenizer.adapt(texts)
-        words = EmbeddingBag(tokenizer.vocabulary_size(), 3, name="words")
-        return keras.Sequential([keras.Input([], dtype="string"), tokenizer, words])
-
-    old, new = classifier(["red red green"]), classifier(["blue blue blue green green red"])
-    with pytest.warns(UserWarning, match=r"gives 1 of the source's ids another.*remap_from"):
-        tf_embag.warm_start(new, source(old))
-    tf_embag.warm_start(classifier(["red red red green green blue"]), source(old))
-    remap = {"words": new.layers[0].remap_from(old.layers[0])}
-    tf_embag.warm_start(new, source(old), remap=remap)
-    texts = tf.constant(["red", "green red"])
-    np.testing.assert_array_equal(new(texts), old(texts))
 
 
 @pytest.mark.slow

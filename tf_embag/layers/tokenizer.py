@@ -136,8 +136,8 @@ class Tokenizer(keras.layers.Layer):
         if old and old != (tokens if ids_follow_the_tokens else tokens[: len(old)]):
             warnings.warn(
                 f"`adapt` renumbers the ids of '{self.name}', so a table that was trained on them "
-                "no longer fits. To keep its rows, adapt a new Tokenizer, and give "
-                "`new.remap_from(old)` to `tf_embag.warm_start` as the table's `remap`.",
+                "no longer fits. To keep its rows, build a new model with a new Tokenizer, and "
+                "fill it with `tf_embag.warm_start`; see also `remap_from`.",
                 stacklevel=2,
             )
         self._vocabulary.assign(tokens)
@@ -145,7 +145,8 @@ class Tokenizer(keras.layers.Layer):
     def remap_from(self, old: "Tokenizer") -> np.ndarray:
         """Returns the id in `old` of each of this tokenizer's ids, or -1 where there is none.
 
-        This is a table's `remap` for `tf_embag.warm_start`. Tokens are matched by their spelling.
+        This is a table's `remap` for `tf_embag.warm_start`, which derives it by itself if the
+        tokenizer is a layer of the model. Tokens are matched by their spelling.
         Buckets are matched where both tokenizers have the same number of that kind, and the start
         and end ids where both have them.
 
@@ -310,6 +311,17 @@ class Tokenizer(keras.layers.Layer):
         saved = json.loads(np.asarray(store["vocabulary"]).tobytes())
         _check_version(saved)
         self._vocabulary.assign(read_tokens(_saved_tokens(saved)))
+
+    # These two are for the package's own use, so they have no docstrings.
+    def id_table(self) -> tf.lookup.experimental.MutableHashTable:
+        return self._vocabulary.id_of
+
+    def id_options(self) -> dict[str, Any]:
+        # What decides a text's ids besides the vocabulary, as far as that is short and stable.
+        plain = isinstance(self._splitter, splitters.Words | splitters.Delimited)
+        options = {"splitter": repr(self._splitter)} if plain else {}
+        options |= {"word_ngrams": self._word_ngrams, "char_ngrams": str(self._char_ngrams)}
+        return options | {"number of further ids": list(self._further_ids())}
 
     def _use_splitter(self, splitter: Any) -> None:
         splitter = splitters.Words() if splitter is None else splitter

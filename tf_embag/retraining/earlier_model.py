@@ -26,10 +26,11 @@ from tf_embag.layers import Tokenizer, inventory
 from tf_embag.layers.base import BagLayer
 from tf_embag.optimizers import saving as optimizer_files
 from tf_embag.optimizers.split import Split
+from tf_embag.retraining import vocabularies
 from tf_embag.tables import keras_entries, outline
 from tf_embag.tables.store import Store
 
-_CONFIG, _WEIGHTS = "config.json", "model.weights.h5"
+_CONFIG, _WEIGHTS, _ASSETS = "config.json", "model.weights.h5", "assets"
 
 
 class EarlierModel:
@@ -39,10 +40,11 @@ class EarlierModel:
         self.model = model
 
     def table(self, store: Store) -> Rows:
-        return store.rows()
+        return store.state().rows
 
-    def keys(self, store: Any) -> MapState:
-        return store.keys.key_map.state()
+    def keys(self, store: Store) -> MapState | None:
+        key_map = store.state().key_map
+        return None if key_map is None else key_map.state()
 
     def slot(self, shards: Sequence[Any]) -> Rows:
         return VariableRows(shards)
@@ -58,7 +60,7 @@ class EarlierModel:
 class _EarlierFile(EarlierModel):
     """`model` has the saved model's structure and dense weights. The rest stays in the file."""
 
-    def __init__(self, model: keras.Layer, file: h5py.File) -> None:
+    def __init__(self, model: keras.Layer, file: h5py.File, assets: str) -> None:
         super().__init__(model)
         self._saved: dict[int, _Dataset] = {}  # by variable
         self._entries: dict[int, _Entries] = {}  # by store
@@ -68,6 +70,8 @@ class _EarlierFile(EarlierModel):
                 self._find_state(part, entries)
             elif isinstance(part, BagLayer) and part.built:
                 self._find_tables(part, entries)
+            elif vocabularies.is_lookup(part):
+                part.load_assets(os.path.join(assets, path))
             elif isinstance(part, keras.Layer) and keras_layers.own_weights(part):
                 part.load_own_variables(entries)
             elif len(entries) and isinstance(part, keras.Layer) and not isinstance(part, Tokenizer):
@@ -78,9 +82,13 @@ class _EarlierFile(EarlierModel):
                 )
 
     def table(self, store: Store) -> Rows:
+        if id(store) not in self._entries:  # a Keras Embedding, which has been loaded
+            return super().table(store)
         return Rows(self._entries[id(store)].dataset(store.file_key))
 
-    def keys(self, store: Any) -> MapState:
+    def keys(self, store: Store) -> MapState | None:
+        if store.state().key_map is None:
+            return None
         return keras_entries.read_map(self._entries[id(store)], store)
 
     def slot(self, shards: Sequence[Any]) -> Rows:
@@ -181,18 +189,19 @@ def opened(source: Any, like: keras.Layer, custom_objects: Any) -> Iterator[Earl
             model = keras_files.model_from_config(config, own | dict(custom_objects or {}))
             inventory.check_built(model, "The saved model")
         with h5py.File(os.path.join(scratch, _WEIGHTS), "r") as file:
-            yield _EarlierFile(model, file)
+            yield _EarlierFile(model, file, os.path.join(scratch, _ASSETS))
 
 
 def _unpack(path: str, scratch: str) -> str:
-    """Copies the weights to `scratch`, which checks their checksum, and returns the config."""
+    """Copies the weights and assets to `scratch`, which checks them, and returns the config."""
     if not tf.io.gfile.exists(path):
         raise FileNotFoundError(f"There is no file {path} to start from.")
     try:
         with tf.io.gfile.GFile(path, "rb") as stream, zipfile.ZipFile(stream) as archive:
             config = archive.read(_CONFIG).decode()
             json.loads(config)
-            archive.extract(_WEIGHTS, scratch)
+            assets = [name for name in archive.namelist() if name.startswith(f"{_ASSETS}/")]
+            archive.extractall(scratch, [_WEIGHTS, *assets])
     except (zipfile.BadZipFile, KeyError, ValueError, EOFError, tf.errors.OpError) as error:
         raise ValueError(
             f"{path} is no .keras file, or is damaged ({getattr(error, 'message', error)}). For a "

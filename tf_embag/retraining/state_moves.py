@@ -14,6 +14,7 @@ from tf_embag.distribute import shards
 from tf_embag.distribute.rows import VariableRows, in_blocks
 from tf_embag.retraining.earlier_model import EarlierModel
 from tf_embag.retraining.table_moves import TableMove
+from tf_embag.retraining.weight_moves import WeightMove
 from tf_embag.tables.optimizer_state import inner_optimizers, optimizer_of, slots_of
 
 
@@ -24,7 +25,7 @@ class StateMove:
         self._new, self._old, self._source = new, old, source
         self._counted: dict[int, Any] = {}  # the new optimizers that have taken a step count
 
-    def copy(self, new: Sequence[Any], old: Sequence[Any], table: TableMove | None = None) -> bool:
+    def copy(self, new: Sequence[Any], old: Sequence[Any], move: TableMove | WeightMove) -> bool:
         """For a weight or a table's shards, once their values are in place."""
         if self._new is None or self._old is None or not (new and old):
             return False
@@ -37,7 +38,7 @@ class StateMove:
         old_slots = slots_of(old, theirs)
         for name, slot in slots_of(new, ours).items():
             if name in old_slots:
-                self._copy_slot(slot, old_slots[name], table)
+                self._copy_slot(slot, old_slots[name], move)
         return True
 
     def start_averages(self) -> None:
@@ -71,10 +72,14 @@ class StateMove:
             if self._source.has(old_variable):
                 variable.assign(self._source.value(old_variable))
 
-    def _copy_slot(self, new: Sequence[Any], old: Sequence[Any], table: TableMove | None) -> None:
-        if table is not None and table.has_rows_of_table(rows := self._source.slot(old)):
+    def _copy_slot(
+        self, new: Sequence[Any], old: Sequence[Any], move: TableMove | WeightMove
+    ) -> None:
+        if isinstance(move, WeightMove):
+            move.copy(new[0], self._source.value(old[0]))
+        elif move.has_rows_of_table(rows := self._source.slot(old)):
             if rows.shape[1:] == tuple(new[0].shape[1:]):
-                table.copy(VariableRows(new), rows)
+                move.copy(VariableRows(new), rows)
         elif (values := self._source.value(old[0])).shape == tuple(new[0].shape):
             new[0].assign(values)
 

@@ -17,29 +17,30 @@ class TableMove:
     """One table's warm start. Making it checks everything, and writes nothing."""
 
     def __init__(self, name: str, new: Store, old: Store, source: EarlierModel, remap: Any) -> None:
-        self.name, self.new, self.old, self._source = name, new, old, source
-        self._values = source.table(old)
+        self.name, self.new, self.old = name, new, old
+        self._state, self._values = new.state(), source.table(old)
         if problem := self._problem(remap is not None):
             raise ValueError(
                 f"Table '{name}' {problem}, or rename it to start it afresh. Nothing was copied."
             )
         # The old row of each new row, or -1. With None, each row keeps its number.
         self._old_rows = None if remap is None else self._checked(remap)
-        self._keys = source.keys(old) if new.keys else None
+        self._keys = source.keys(old)
 
     def copy_table(self) -> None:
-        if self._keys is not None and self.new.keys:
-            if len(self.new.keys.key_map):  # its optimizer state must not pass to the source's keys
-                self.new.keys.key_map.remove_all()
-            self._old_rows = self.new.keys.key_map.take_over(self._keys)
+        key_map, rows = self._state.key_map, self._state.rows
+        if self._keys is not None and key_map is not None:
+            if len(key_map):  # its optimizer state must not pass to the source's keys
+                key_map.remove_all()
+            self._old_rows = key_map.take_over(self._keys)
             # Later keys draw their rows from these, as they would have in the old table.
             if _initializer(self.new) == _initializer(self.old) and not self.old.quantized:
-                self.new.keys.key_map.set_samples(self._keys.samples)
-        mode, width = self.old.quantized, self.new.table.output_dim
-        if mode is None or mode == self.new.quantized:
-            self.copy(self.new.rows(), self._values)
+                key_map.set_samples(self._keys.samples)
+        mode, width = self.old.quantized, self._state.form["width"]
+        if mode is None or mode == self._state.quantized:
+            self.copy(rows, self._values)
         else:
-            self.copy(self.new.rows(), self._values, lambda x: quantization.unpack(x, mode, width))
+            self.copy(rows, self._values, lambda x: quantization.unpack(x, mode, width))
         self.new.changes.note_all()
 
     def copy(self, new: Rows, old: Rows, convert: Callable[[Any], Any] = np.asarray) -> None:
@@ -101,7 +102,7 @@ class TableMove:
 
 
 def _kind(store: Store) -> str:
-    return "Keys" if store.keys else "hashed keys" if store.table.keys else "ids"
+    return {None: "ids", "hash": "hashed keys"}.get(store.state().form["keys"], "Keys")
 
 
 def _initializer(store: Store) -> Any:
