@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -19,8 +20,8 @@ class SaveChanges(keras.callbacks.Callback):
     """Writes a `ChangeLog` of the model during `fit`.
 
     Pass the same callback to each `fit` of a model, and only its first file holds everything.
-    When `fit` ends, it saves whatever the last file lacks. Put it after any callback that changes
-    the weights, such as `EarlyStopping(restore_best_weights=True)`.
+    When `fit` ends, it saves whatever the last file lacks, including the weights that
+    `EarlyStopping(restore_best_weights=True)` or another callback puts back.
 
     ```python
     model.fit(data, callbacks=[tf_embag.callbacks.SaveChanges("changes", every=100)])
@@ -43,6 +44,11 @@ class SaveChanges(keras.callbacks.Callback):
         self.folder, self.every, self.optimizer = checked_folder(folder), every, optimizer
         self.log: ChangeLog | None = None
         self._steps = self._steps_saved = self._steps_before_epoch = 0
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        # Keras has no hook after all callbacks, but it puts the model's History behind them.
+        if (history := getattr(self.model, "history", None)) is not None:
+            _after_next_train_end(history, self.on_train_end)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._steps_before_epoch = self._steps
@@ -73,3 +79,14 @@ class SaveChanges(keras.callbacks.Callback):
             self.log = ChangeLog(self.model, self.folder, optimizer=self.optimizer)
         self.log.save()
         self._steps_saved = self._steps
+
+
+def _after_next_train_end(callback: keras.callbacks.Callback, action: Callable[[], None]) -> None:
+    own = callback.on_train_end
+
+    def on_train_end(logs: Any = None) -> None:
+        vars(callback).pop("on_train_end", None)
+        own(logs)
+        action()
+
+    callback.on_train_end = on_train_end

@@ -167,7 +167,7 @@ def test_a_full_disk_loses_nothing_but_the_unfinished_file(room, tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
-        with pytest.raises(OSError, match=r"02\.changes\.npz was not written.*too large"):
+        with pytest.raises(OSError, match=r"02\.changes\.npz could not be written.*too large"):
             log.save()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

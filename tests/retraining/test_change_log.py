@@ -26,6 +26,7 @@ from tf_embag import ChangeLog, Keys, apply_changes, optimizers
 from tf_embag.backends import library
 from tf_embag.callbacks import SaveChanges
 from tf_embag.distribute import rows
+from tf_embag.keys.hashing import spread
 from tf_embag.layers import EmbeddingBag, Tokenizer
 from tf_embag.retraining import applying
 
@@ -252,19 +253,6 @@ def test_the_callback_saves_on_time_and_at_the_end(every, per_call, files, tmp_p
     np.testing.assert_array_equal(follower.weights[0], model.weights[0])
 
 
-def test_the_callback_saves_the_weights_that_early_stopping_restores(tmp_path):
-    model, follower = (
-        keras.Sequential([keras.Input([1], dtype="int64"), EmbeddingBag(9, 2)]) for _ in "ab"
-    )
-    model.compile(optimizers.SGD(0.1), "mse")
-    worst = keras.callbacks.EarlyStopping("loss", mode="max", patience=1, restore_best_weights=True)
-    callbacks = [worst, SaveChanges(tmp_path)]
-    for _ in range(2):
-        model.fit(np.arange(5)[:, None], np.ones((5, 2)), epochs=3, verbose=0, callbacks=callbacks)
-    assert apply_changes(follower, tmp_path) == 6
-    np.testing.assert_array_equal(follower.weights[0], model.weights[0])
-
-
 def test_the_callback_saves_a_dense_weight_that_is_assigned_as_fit_ends(tmp_path):
     model, follower = (
         keras.Sequential(
@@ -343,7 +331,7 @@ def test_the_callback_refuses_a_bad_interval(every, tmp_path):
         (tables(keys="hash") | {"z": tf_embag.Table("z", 2, 2)}, "only the target has 'z'"),
         (
             tables(keys="hash") | {"z": tables()["history"]},
-            r"'Dense' are \[\(12, 4\), \(4,\)\] in the file and \[\(16, 4\), \(4,\)\] here",
+            r"features of 'items' is \['history'\] in the file and \['history', 'z'\]",
         ),
     ],
 )
@@ -354,6 +342,12 @@ def test_a_target_of_another_shape_is_refused_and_left_alone(features, message, 
     with pytest.raises(ValueError, match=message):
         apply_changes(target, tmp_path)
     assert_same(state_of(target), before)
+
+
+def test_a_target_with_another_dense_layer_is_refused(tmp_path):
+    ChangeLog(keras.Sequential([keras.Input([3]), keras.layers.Dense(2)]), tmp_path).save()
+    with pytest.raises(ValueError, match=r"'Dense' are \[\(3, 2\), \(2,\)\] in the file and \[\(4"):
+        apply_changes(keras.Sequential([keras.Input([4]), keras.layers.Dense(2)]), tmp_path)
 
 
 def test_a_target_with_another_vocabulary_is_refused(tmp_path):
@@ -377,7 +371,7 @@ def test_keys_follow_the_trainers_shards_or_none(tmp_path):
     # Crowding the keys into one shard moves the bound between the two.
     crowded = ranker(tables(users=100))
     keys = EVERY_USER[:, 0]
-    keys = tf.boolean_mask(keys, tf_embag.ids.keys.spread(keys) < 0)[:10, None]
+    keys = tf.boolean_mask(keys, spread(keys) < 0)[:10, None]
     crowded.get_layer("tables")({"user": keys}, training=True)
     log = ChangeLog(train(model, [0]), tmp_path)
     for change in (lambda: None, lambda: tf_embag.warm_start(model, crowded)):

@@ -23,8 +23,10 @@ from tf_embag.backends import library
 from tf_embag.keys.map_state import MapState
 from tf_embag.layers import inventory
 from tf_embag.retraining import layer_weights, log_files
-from tf_embag.retraining.contents import Contents, LayerContents, TableContents
+from tf_embag.retraining.baseline import Baseline
+from tf_embag.retraining.contents import Contents, LayerContents
 from tf_embag.tables.optimizer_state import built_optimizer
+from tf_embag.tables.state import TableState
 
 _HELD_BYTES = 2**28  # a larger file is read twice: once to check it, and once to apply it
 _Write = Callable[[], Any]
@@ -38,6 +40,7 @@ class _Position:
     id: str | None = None
     number: int = 0
     counter: Any = None  # the step counter of the optimizer that took the files' state
+    baseline: Baseline | None = None  # the target as the files left it
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -48,7 +51,8 @@ _positions_lock = threading.Lock()
 def apply_changes(target: Any, folder: str | os.PathLike[str], *, optimizer: Any = None) -> int:
     """Applies the files of a `ChangeLog` that `target` has not had yet, and returns their number.
 
-    It starts from the last full file, if that is new to the target. Other threads may call the
+    It starts from the last full file if that is new to the target, or if the target has been
+    trained or assigned since the last call, which it thereby undoes. Other threads may call the
     target meanwhile. Each file is checked whole before any of it is applied, so after an error the
     target is as its last good file left it.
 
@@ -59,7 +63,8 @@ def apply_changes(target: Any, folder: str | os.PathLike[str], *, optimizer: Any
 
     Args:
         target: A built Keras model or layer, float or quantized, or what `tf.saved_model.load`
-            gives for an export. It must have the same tables and layers as the logged model.
+            gives for an export. It must have the logged model's tables, features, layers and
+            vocabularies.
         folder: The log's folder.
         optimizer: Where the files hold optimizer state, the optimizer that takes it. By default
             it is the one that a Keras target is compiled with, if any.
@@ -79,8 +84,25 @@ def apply_changes(target: Any, folder: str | os.PathLike[str], *, optimizer: Any
         resuming = _Resuming(target, optimizer, contents)
         # An optimizer that is new to the target has missed the state in the earlier files.
         restart = position.counter is not None and resuming.counter() is not position.counter
+        if position.baseline is not None and not position.baseline.holds(contents):
+            position.number = 0
         due = _due(present, 0 if restart and resuming.optimizer else position.number, folder)
         _check_neighbour(present, due, position)
+        if due:
+            _apply_all(due, present, position, contents, resuming)
+        return len(due)
+
+
+def _apply_all(
+    due: list[log_files.LogFile],
+    present: list[log_files.LogFile],
+    position: _Position,
+    contents: Contents,
+    resuming: _Resuming,
+) -> None:
+    if position.baseline is not None:
+        position.baseline.close()
+    try:
         for file in due:
             with log_files.reading(file) as reader:
                 _check_order(reader, position, present)
@@ -88,7 +110,8 @@ def apply_changes(target: Any, folder: str | os.PathLike[str], *, optimizer: Any
             header = reader.header
             position.log, position.id, position.number = header["log"], header["id"], file.number
             position.counter = resuming.counter() if "training" in header else None
-        return len(due)
+    finally:
+        position.baseline = Baseline(contents) if position.number else None
 
 
 def _contents_of(target: Any, optimizer: Any) -> Contents:
@@ -226,8 +249,8 @@ def _check_fit(reader: log_files.Reader, contents: Contents) -> None:
     problem = problem or _difference(
         dict.fromkeys(header["layers"]), dict.fromkeys(contents.layers)
     )
-    if not problem and header["full"] and header["vocabularies"] != contents.vocabularies():
-        problem = "a Tokenizer has another vocabulary"
+    if not problem and header["full"]:
+        problem = _difference_in_meaning(header, contents.meaning())
     if problem:
         raise _misfit(path, problem)
     for name, table in contents.tables.items():
@@ -248,10 +271,21 @@ def _check_fit(reader: log_files.Reader, contents: Contents) -> None:
             )
 
 
+def _difference_in_meaning(saved: dict[str, Any], own: dict[str, Any]) -> str | None:
+    if saved["vocabularies"] != own["vocabularies"]:
+        return "a Tokenizer has another vocabulary"
+    # Files and exports of release 0.2.0 have no settings.
+    theirs, ours = saved.get("settings", {}), own.get("settings", {})
+    for name in theirs:
+        if name in ours and theirs[name] != ours[name]:
+            return f"{name} is {theirs[name]!r} in the file and {ours[name]!r} in the target"
+    return None
+
+
 def _misfit(path: str, problem: str) -> ValueError:
     return ValueError(
         f"{path} is from another model than the target, and was not applied: {problem}. Build or "
-        "export the target from the same code as the logged model."
+        "export the target from the same code and vocabularies as the logged model."
     )
 
 
@@ -291,7 +325,7 @@ def _writes(
 
 
 def _block_write(
-    reader: log_files.Reader, name: str, table: TableContents, block: dict[str, Any], resumes: bool
+    reader: log_files.Reader, name: str, table: TableState, block: dict[str, Any], resumes: bool
 ) -> tuple[_Write, int]:
     rows = np.arange(*block["range"]) if "range" in block else reader.array(block["rows"])
     rows, values = rows.astype(np.int64), reader.array(block["values"])

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import threading
 import uuid
-import zlib
 from typing import Any
 
 import keras
@@ -21,8 +19,10 @@ from tf_embag.distribute.rows import in_blocks
 from tf_embag.keys import layout
 from tf_embag.layers import inventory
 from tf_embag.retraining import log_files
-from tf_embag.retraining.contents import Contents, TableContents
+from tf_embag.retraining.contents import Contents
 from tf_embag.tables.optimizer_state import built_optimizer
+from tf_embag.tables.state import TableState
+from tf_embag.tables.store import Store
 
 
 class ChangeLog:
@@ -58,6 +58,8 @@ class ChangeLog:
         self._last: dict[str, Any] | None = None  # the header of the last file that this wrote
         self._variables: list[Any] = []  # those that the last file was made from
         self._checksum = 0  # of the weights in the last file, other than tables
+        self._vocabularies: list[int] = []  # their checksums, as of the last file
+        self._attempts: dict[int, set[str]] = {}  # the ids of the files begun since, by number
         self._contents()
         log_files.make_folder(self.folder)
 
@@ -68,28 +70,32 @@ class ChangeLog:
 
         Args:
             full: Whether the file holds everything, so that all earlier files may be deleted. It
-                also does if the model was quantized or given another optimizer since the last.
+                also does if the model was quantized, or given another optimizer or vocabulary,
+                since the last.
         """
         if not tf.executing_eagerly():
             raise ValueError("A ChangeLog cannot save within a tf.function: do it between steps.")
         with self._lock:
             contents = self._contents()
-            variables = _variables_of(contents)
+            variables, vocabularies = _variables_of(contents), contents.vocabulary_checksums()
+            full = full or vocabularies != self._vocabularies
             full = bool(full) or list(map(id, variables)) != list(map(id, self._variables))
             header = self._next_header(full or self._last is None)
             file = log_files.file_in(self.folder, header["number"], header["full"])
+            self._attempts.setdefault(file.number, set()).add(header["id"])
             with contextlib.ExitStack() as taken, log_files.writing(self.folder, file) as writer:
                 writer.header |= header | {"tables": {}}
                 for name, table in contents.tables.items():
                     if name not in self._tables:
-                        self._tables[name] = _FollowedTable(table)
+                        self._tables[name] = _FollowedTable(contents.stores[name])
                     rows = taken.enter_context(self._tables[name].taking(self._with_state()))
                     own = _write_table(writer, table, None if file.full else rows)
                     writer.header["tables"][name] = own | self._key_state(writer, table)
-                layers = _layer_values(contents)
+                layers = contents.layer_values()
                 writer.header["layers"] = {x: list(map(writer.add, layers[x])) for x in layers}
                 self._write_the_rest(writer, contents, file.full)
-            self._last, self._variables, self._checksum = header, variables, _checksum(layers)
+            self._last, self._variables, self._vocabularies = header, variables, vocabularies
+            self._checksum, self._attempts = contents.checksum(layers), {}
             return file.path
 
     def close(self) -> None:
@@ -102,8 +108,12 @@ class ChangeLog:
     def lacks_edits(self) -> bool:
         # For SaveChanges: whether weights were assigned, or keys removed, since the last file.
         with self._lock:
-            edited = any(table.is_edited() for table in self._tables.values())
-            return edited or _checksum(_layer_values(self._contents())) != self._checksum
+            contents = self._contents()
+            return (
+                any(table.is_edited() for table in self._tables.values())
+                or contents.checksum() != self._checksum
+                or contents.vocabulary_checksums() != self._vocabularies
+            )
 
     def _with_state(self) -> bool:
         return self._optimizer is not False
@@ -131,6 +141,10 @@ class ChangeLog:
             log_files.remove_unfinished(self.folder)
             last = {"log": _log_of(present), "id": None, "number": 0}
             last["number"] = present[-1].number if present else 0
+        elif present and present[-1].number > last["number"] and self._began(present[-1]):
+            # Its save failed, but a rename that copies may have left some or all of it.
+            left = _header_of(present[-1])
+            full, last = full or not left, left or last | {"number": present[-1].number}
         elif present and present[-1].number > last["number"]:
             raise ValueError(
                 f"Another ChangeLog has written {present[-1].path}, and a folder takes one writer "
@@ -141,7 +155,11 @@ class ChangeLog:
         header = {"log": last["log"], "previous": last["id"], "id": uuid.uuid4().hex}
         return header | {"number": last["number"] + 1, "full": full}
 
-    def _key_state(self, writer: log_files.Writer, table: TableContents) -> dict[str, Any]:
+    def _began(self, file: log_files.LogFile) -> bool:
+        ids, header = self._attempts.get(file.number, set()), _header_of(file)
+        return header["id"] in ids if header else bool(ids)
+
+    def _key_state(self, writer: log_files.Writer, table: TableState) -> dict[str, Any]:
         key_map = table.key_map
         if key_map is None:
             return {}
@@ -153,7 +171,7 @@ class ChangeLog:
 
     def _write_the_rest(self, writer: log_files.Writer, contents: Contents, full: bool) -> None:
         if full:
-            writer.header["vocabularies"] = contents.vocabularies()
+            writer.header |= contents.meaning()
         if self._with_state():
             writer.header["training_form"] = contents.training_form()
             writer.header["training"] = {
@@ -164,9 +182,8 @@ class ChangeLog:
 class _FollowedTable:
     """One log's view of the rows and the keys that have changed in a table."""
 
-    def __init__(self, table: TableContents) -> None:
-        assert table.store is not None
-        self.reader, self._key_map = table.store.changes.reader(), table.key_map
+    def __init__(self, store: Store) -> None:
+        self.reader, self._key_map = store.changes.reader(), store.state().key_map
         self._version: np.ndarray | None = None
 
     def is_edited(self) -> bool:
@@ -190,7 +207,7 @@ class _FollowedTable:
 
 
 def _write_table(
-    writer: log_files.Writer, table: TableContents, rows: np.ndarray | None
+    writer: log_files.Writer, table: TableState, rows: np.ndarray | None
 ) -> dict[str, Any]:
     blocks = []
     for own in in_blocks(rows, [table.rows, *table.slots.values()]):
@@ -213,30 +230,19 @@ def _write_table(
     return {"form": table.form, "quantized": table.quantized, "blocks": blocks}
 
 
-def _layer_values(contents: Contents) -> dict[str, list[np.ndarray]]:
-    return {
-        name: [np.asarray(variable.numpy(), order="C") for variable in layer.variables]
-        for name, layer in contents.layers.items()
-    }
-
-
-def _checksum(layers: dict[str, list[np.ndarray]]) -> int:
-    checksum = 0
-    for values in itertools.chain(*layers.values()):
-        checksum = zlib.crc32(values.reshape(-1).view(np.uint8).data, checksum)
-    return checksum
-
-
 def _variables_of(contents: Contents) -> list[Any]:
-    tables = contents.tables.values()
-    variables = [weight for one in tables if one.store for weight in one.store.weights]
+    variables = [shard for table in contents.tables.values() for shard in table.rows.shards]
     variables += [variable for layer in contents.layers.values() for variable in layer.variables]
     return [keras_weights.unwrap(one) for one in (*variables, *contents.training.values())]
 
 
 def _log_of(present: list[log_files.LogFile]) -> str:
     """The id of the log in a folder, or a new one. A damaged last file does not stop a restart."""
-    for file in reversed(present):
-        with contextlib.suppress(ValueError, FileNotFoundError), log_files.reading(file) as reader:
-            return reader.header["log"]
-    return uuid.uuid4().hex
+    headers = filter(None, map(_header_of, reversed(present)))
+    return next((header["log"] for header in headers), uuid.uuid4().hex)
+
+
+def _header_of(file: log_files.LogFile) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError, FileNotFoundError), log_files.reading(file) as reader:
+        return reader.header
+    return None

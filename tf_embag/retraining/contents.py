@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
+import itertools
 import json
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_embag._internals import (
@@ -16,24 +18,16 @@ from tf_embag._internals import (
     keras_weights,
     tf_variables,
 )
-from tf_embag.distribute.rows import Rows, VariableRows
+from tf_embag.distribute.rows import VariableRows
 from tf_embag.keys.key_map import KeyMap
 from tf_embag.layers import Tokenizer, inventory
-from tf_embag.retraining import layer_weights
+from tf_embag.retraining import layer_weights, vocabularies
+from tf_embag.retraining.settings import settings_of
 from tf_embag.tables import optimizer_state
+from tf_embag.tables.state import TableState
 from tf_embag.tables.store import Store
 
 _DESCRIPTION_VERSION = 1
-
-
-@dataclass
-class TableContents:
-    rows: Rows
-    form: dict[str, Any]  # "rows", "width" and "keys": what a file and its target must agree on
-    quantized: str | None
-    key_map: KeyMap | None
-    store: Store | None = None  # an export has none
-    slots: dict[str, Rows] = field(default_factory=dict)
 
 
 @dataclass
@@ -48,15 +42,19 @@ class LayerContents:
 
 @dataclass
 class Contents:
-    tables: dict[str, TableContents]
+    tables: dict[str, TableState]
     layers: dict[str, LayerContents]
-    vocabularies: Callable[[], list[str]]  # a digest for each Tokenizer
+    # Entries of a full file's header: "vocabularies", a digest for each Tokenizer, and "settings".
+    meaning: Callable[[], dict[str, Any]]
+    # An export has neither of these.
+    stores: dict[str, Store] = field(default_factory=dict)
+    vocabulary_layers: list[keras.Layer] = field(default_factory=list)
     # What only training needs, besides the tables' slots.
     training: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of_model(cls, model: keras.Layer) -> Contents:
-        tables = {name: _table(store) for name, store in inventory.stores_of(model).items()}
+        stores = inventory.stores_of(model)
         layers = inventory.layers_of(model)
         owners = [(layer, own) for layer in layers if (own := inventory.other_weights(layer))]
         weights = inventory.numbered(
@@ -65,8 +63,13 @@ class Contents:
         )
         for name, weight in inventory.position_weights_of(model).items():
             weights[name] = LayerContents([weight.name], [weight])
-        tokenizers = [one for one in layers if isinstance(one, Tokenizer)]
-        return cls(tables, weights, lambda: list(map(_digest, tokenizers)))
+
+        def meaning() -> dict[str, Any]:
+            digests = [vocabularies.digest(one) for one in layers if isinstance(one, Tokenizer)]
+            return {"vocabularies": digests, "settings": settings_of(model)}
+
+        tables = {name: store.state() for name, store in stores.items()}
+        return cls(tables, weights, meaning, stores, vocabularies.layers_in(model))
 
     @classmethod
     def of_export(cls, loaded: Any) -> Contents:
@@ -79,11 +82,11 @@ class Contents:
             parts = {part: state[i] for part, i in own["key_map"].items()}
             key_map = KeyMap.from_variables(parts) if parts else None
             rows = VariableRows([state[i] for i in own["shards"]])
-            tables[name] = TableContents(rows, own["form"], own["quantized"], key_map)
+            tables[name] = TableState(own["form"], own["quantized"], rows, key_map)
         for name, own in described["layers"].items():
             variables = [state[i] for i in own["variables"]]
             layers[name] = LayerContents(own["names"], variables, own["recipe"])
-        return cls(tables, layers, lambda: described["vocabularies"])
+        return cls(tables, layers, lambda: described)
 
     def describe(self, state: Sequence[Any]) -> tf.Variable:
         """For an export: JSON that says which of the variables in `state` is what."""
@@ -98,26 +101,24 @@ class Contents:
             tables[name] = {
                 "form": table.form,
                 "quantized": table.quantized,
-                "shards": list(map(place, table.store.weights if table.store else ())),
+                "shards": list(map(place, table.rows.shards)),
                 "key_map": {part: place(variable) for part, variable in parts.items()},
             }
         layers = {
             name: {"names": x.names, "variables": list(map(place, x.variables)), "recipe": x.recipe}
             for name, x in self.layers.items()
         }
-        described = {"tables": tables, "layers": layers, "vocabularies": self.vocabularies()}
+        described = {"tables": tables, "layers": layers} | self.meaning()
         text = json.dumps({"version": _DESCRIPTION_VERSION} | described)
         return tf_variables.unmirrored_variable(text, "contents")
 
     def add_training_state(self, model: keras.Layer, optimizer: Any) -> None:
         """Adds the state of a built optimizer, and of the layers that draw random numbers."""
         taken: set[int] = set()
-        for name, table in self.tables.items():
-            assert table.store is not None
-            state = table.store.state(optimizer)
-            table.slots |= state.slots
+        for name, store in self.stores.items():
+            self.tables[name] = state = store.state(optimizer)
             self.training |= {f"{name}/{slot}": one for slot, one in state.other_slots.items()}
-            taken.update(id(one) for own in table.store.slots(optimizer).values() for one in own)
+            taken.update(id(one) for own in store.slots(optimizer).values() for one in own)
         for name, layer in self.layers.items():
             for i, weight in enumerate(layer.variables):
                 if (own := optimizer_state.optimizer_of(weight, optimizer)) is not None:
@@ -136,15 +137,22 @@ class Contents:
         }
         return {name: list(one.shape) for name, one in (slots | self.training).items()}
 
+    def layer_values(self) -> dict[str, list[np.ndarray]]:
+        return {
+            name: [np.asarray(variable.numpy(), order="C") for variable in layer.variables]
+            for name, layer in self.layers.items()
+        }
 
-def _table(store: Store) -> TableContents:
-    state = store.state()
-    return TableContents(state.rows, state.form, state.quantized, state.key_map, store)
+    def checksum(self, layer_values: dict[str, list[np.ndarray]] | None = None) -> int:
+        """Of the weights other than tables."""
+        checksum = 0
+        for values in itertools.chain(*(layer_values or self.layer_values()).values()):
+            checksum = zlib.crc32(values.reshape(-1).view(np.uint8).data, checksum)
+        return checksum
+
+    def vocabulary_checksums(self) -> list[int]:
+        return list(map(vocabularies.checksum, self.vocabulary_layers))
 
 
 def _names(weights: Sequence[keras.Variable]) -> list[str]:
     return [weight.name for weight in weights]
-
-
-def _digest(tokenizer: Tokenizer) -> str:
-    return hashlib.sha256(json.dumps(tokenizer.get_vocabulary()).encode()).hexdigest()

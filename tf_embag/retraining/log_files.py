@@ -105,7 +105,7 @@ def writing(folder: str, file: LogFile) -> Iterator[Writer]:
     """The file appears when the block ends without an error, or not at all."""
     unfinished = tf.io.gfile.join(folder, f"{_UNFINISHED}{uuid.uuid4().hex}")
     try:
-        with _as_os_error(f"{file.path} was not written (the next file will make up for it)"):
+        with _as_os_error(f"{file.path} could not be written (the next file will make up for it)"):
             with (
                 tf.io.gfile.GFile(unfinished, "wb") as stream,
                 zipfile.ZipFile(cast(IO[bytes], _Appending(stream)), "w") as archive,

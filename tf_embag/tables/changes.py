@@ -45,9 +45,13 @@ class Changes:
             self._watch(bool(self._readers))
         self.note_all()
 
-    def reader(self) -> ChangeReader:
-        """Rows are recorded until the last reader is closed."""
-        reader = ChangeReader(self)
+    def reader(self, claimed: bool = True) -> ChangeReader:
+        """Rows are recorded until the last reader is closed.
+
+        With `claimed=False`, as for a server, a table that no optimizer has claimed counts as
+        changed only after a sign of training.
+        """
+        reader = ChangeReader(self, claimed)
         with self.lock:
             self._readers.add(reader)
             self._watch(True)
@@ -90,8 +94,11 @@ class Changes:
                     self.note_all()
             if self._marks:
                 self._hand_out(np.packbits(np.concatenate([one.take() for one in self._marks])))
-            if not (self._claims.have_held(self._trainable()) and self._marks):
+            if not (self._claims.have_held() and self._marks):
                 self.note_all()
+            elif self._trainable() and not self._claims.claimed:
+                for reader in self._readers:
+                    reader.everything |= reader.needs_claim
 
     def release(self, reader: ChangeReader) -> None:
         with self.lock:
@@ -113,8 +120,8 @@ class Changes:
 class ChangeReader:
     """One reader's view of a table's changes. At first, every row has changed."""
 
-    def __init__(self, changes: Changes) -> None:
-        self._changes = changes
+    def __init__(self, changes: Changes, needs_claim: bool) -> None:
+        self._changes, self.needs_claim = changes, needs_claim
         self.everything = True
         self.bits: np.ndarray | None = None
 

@@ -67,13 +67,13 @@ class Claims:
         if not self._note_trace(claimable=False):
             self._lapsed = True
 
-    def have_held(self, trainable: bool) -> bool:
+    def have_held(self) -> bool:
         """Whether the marks tell all that has been written since the last call."""
         with self._lock:
             held = not (self._lapsed or self._traces or self._eager_lookups)
             self._lapsed = False
             self._drop_dead_traces()
-        return held and (self.claimed or not trainable) and keras_weights.restores_are_reported()
+        return held and keras_weights.restores_are_reported()
 
     def _note_trace(self, claimable: bool) -> bool:
         if graphs := tf_functions.enclosing_graphs():
