@@ -8,21 +8,10 @@ namespace {
 
 // The records of this many rows stay in the first-level cache while each part is added to them.
 constexpr int64_t kTileRows = 64;
-constexpr int64_t kPrefetchedRows = 8;
+// The processor's own prefetcher takes over within a longer record.
+constexpr int64_t kPrefetchedRows = 8, kPrefetchedBytes = 512;
 // With fewer, no count of items can overflow.
 constexpr int64_t kMostRows = int64_t{1} << 31;
-
-// Most values are a few bytes long, for which a call of memcpy costs more than the copying.
-inline void Copy(char* to, const char* from, int64_t bytes) {
-  if (bytes >= 8 && bytes <= 16) {
-    std::memcpy(to, from, 8);
-    std::memcpy(to + bytes - 8, from + bytes - 8, 8);
-  } else if (bytes == 4) {
-    std::memcpy(to, from, 4);
-  } else if (bytes) {
-    std::memcpy(to, from, bytes);
-  }
-}
 
 template <bool kBounded>
 void WritePart(const RecordPart part, int64_t start, int64_t stop, char** cursors) {
@@ -31,7 +20,7 @@ void WritePart(const RecordPart part, int64_t start, int64_t stop, char** cursor
     const int64_t bytes = (kBounded ? part.bounds[row + 1] - first : 1) * part.item_bytes;
     char* to = *cursors;
     *cursors = to + bytes;
-    Copy(to, part.items + first * part.item_bytes, bytes);
+    CopyBytes(to, part.items + first * part.item_bytes, bytes);
   }
 }
 
@@ -64,29 +53,46 @@ void WriteRecords(const RecordPart* parts, int64_t count, int64_t rows, const in
   }
 }
 
+void TakeRecords(const char* records, const int64_t* offsets, const int64_t* rows, int64_t count,
+                 char* taken) {
+  for (int64_t i = 0; i < count; ++i) {
+    if (i + 2 * kPrefetchedRows < count)
+      __builtin_prefetch(offsets + rows[i + 2 * kPrefetchedRows]);
+    if (i + kPrefetchedRows < count) {
+      const int64_t* ahead = offsets + rows[i + kPrefetchedRows];
+      const int64_t stop = std::min(ahead[1], ahead[0] + kPrefetchedBytes);
+      for (int64_t at = ahead[0]; at < stop; at += 64) __builtin_prefetch(records + at);
+    }
+    const int64_t start = offsets[rows[i]], bytes = offsets[rows[i] + 1] - start;
+    CopyBytes(taken, records + start, bytes);
+    taken += bytes;
+  }
+}
+
 bool RecordReader::Open(const char* records, int64_t bytes, const int64_t* offsets, int64_t count,
                         const int64_t* rows, int64_t row_count) {
   if (row_count >= kMostRows) return false;
   unread_.resize(row_count);
   bounds_.assign(row_count + 1, 0);
   bytes_ = 0;
+  bool adjacent = true;
   for (int64_t i = 0; i < row_count; ++i) {
     if (rows[i] < 0 || rows[i] >= count) return false;
     const int64_t start = offsets[rows[i]], stop = offsets[rows[i] + 1];
     if (start < 0 || start > stop || stop > bytes) return false;
     unread_[i] = {records + start, records + stop};
+    adjacent &= rows[i] == rows[0] + i;
     if (__builtin_add_overflow(bytes_, stop - start, &bytes_)) return false;
   }
+  if (adjacent) return true;
   // Each column visits every row, and scattered rows lie on more pages than the TLB holds.
   copy_.reset(new (std::nothrow) char[bytes_]);
   if (!copy_) return false;
-  char* to = copy_.get();
-  for (int64_t i = 0; i < row_count; ++i) {
-    if (i + kPrefetchedRows < row_count) __builtin_prefetch(unread_[i + kPrefetchedRows].next);
-    const int64_t length = unread_[i].end - unread_[i].next;
-    Copy(to, unread_[i].next, length);
-    unread_[i] = {to, to + length};
-    to += length;
+  const char* next = copy_.get();
+  TakeRecords(records, offsets, rows, row_count, copy_.get());
+  for (Unread& row : unread_) {
+    row = {next, next + (row.end - row.next)};
+    next = row.end;
   }
   return true;
 }
@@ -117,7 +123,7 @@ bool RecordReader::ReadValues(int64_t value_bytes, char* values) {
     const auto [next, end] = unread_[row];
     const int64_t bytes = ItemsOf(row) * value_bytes;
     if (bytes > end - next) return false;
-    Copy(values, next, bytes);
+    CopyBytes(values, next, bytes);
     values += bytes;
     unread_[row].next = next + bytes;
   }

@@ -14,6 +14,18 @@
 
 namespace embag {
 
+// Most values are a few bytes long, for which a call of memcpy costs more than the copying.
+inline void CopyBytes(char* to, const char* from, int64_t bytes) {
+  if (bytes >= 8 && bytes <= 16) {
+    std::memcpy(to, from, 8);
+    std::memcpy(to + bytes - 8, from + bytes - 8, 8);
+  } else if (bytes == 4) {
+    std::memcpy(to, from, 4);
+  } else if (bytes) {
+    std::memcpy(to, from, bytes);
+  }
+}
+
 // A buffer of which every record takes a stretch. tf_embag/data/records.py lays out the same
 // struct.
 struct RecordPart {
@@ -27,6 +39,10 @@ void MeasureRecords(const RecordPart* parts, int64_t count, int64_t rows, int64_
 
 void WriteRecords(const RecordPart* parts, int64_t count, int64_t rows, const int64_t* offsets,
                   char* records);
+
+// Copies the records `rows` one after another.
+void TakeRecords(const char* records, const int64_t* offsets, const int64_t* rows, int64_t count,
+                 char* taken);
 
 // Reads some of the records back into columns, one level after another. A method that returns
 // false has found that the records do not hold what it was asked for.

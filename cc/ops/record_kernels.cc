@@ -77,8 +77,15 @@ class ReadRecordsOp : public tensorflow::OpKernel {
   }
 
   static bool ReadStrings(RecordReader& reader, tensorflow::tstring* next) {
-    return reader.ReadStrings(
-        [&next](const char* text, size_t length) { (next++)->assign(text, length); });
+    static_assert(sizeof(*next) == sizeof(TF_TString));
+    return reader.ReadStrings([&next](const char* text, size_t length) {
+      if (length > TF_TString_SmallCapacity) return void((next++)->assign(text, length));
+      // `assign` takes three times as long. A new string is small and all zeros, and this layout is
+      // part of TensorFlow's C API.
+      auto& small = reinterpret_cast<TF_TString*>(next++)->u.smll;
+      small.size = static_cast<uint8_t>(length << 2 | TF_TSTR_SMALL);
+      CopyBytes(small.str, text, length);
+    });
   }
 
   std::vector<int> depths_, repeats_;
@@ -97,6 +104,11 @@ extern "C" __attribute__((visibility("default"))) void embag_measure_records(
 extern "C" __attribute__((visibility("default"))) void embag_write_records(
     const RecordPart* parts, int64_t count, int64_t rows, const int64_t* offsets, char* records) {
   WriteRecords(parts, count, rows, offsets, records);
+}
+
+extern "C" __attribute__((visibility("default"))) void embag_take_records(
+    const char* records, const int64_t* offsets, const int64_t* rows, int64_t count, char* taken) {
+  TakeRecords(records, offsets, rows, count, taken);
 }
 
 }  // namespace embag

@@ -76,6 +76,15 @@ TEST(RecordsGiveBackTheRowsThatAreAskedFor) {
   }
 }
 
+TEST(AdjacentRecordsAreReadWhereTheyAre) {
+  const Written written(9);
+  RecordReader reader;
+  Columns read;
+  CHECK(written.Open(reader, {4, 5}) && read.Read(reader));
+  CHECK(read.numbers == std::vector<int32_t>({4, -4, 5, -5}));
+  CHECK(read.words == std::vector<std::string>({"aaaa", "aaaaa", "bbbbb"}));
+}
+
 TEST(RecordsThatAreCutShortOrMissingAreRefused) {
   Written written(6);
   RecordReader reader;

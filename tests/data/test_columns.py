@@ -264,6 +264,11 @@ def test_grouped_integers_with_a_null_stay_exact():
     assert read({"items": bags}) == {"items": ("int64", [[BIG, NO_ID], [3]])}
 
 
+def test_strings_of_every_length_stay_whole(backend):
+    words = [bytes(range(length)) for length in range(40)]
+    assert read({"word": words}) == {"word": ("string", words)}
+
+
 def test_a_sparse_column_is_read_as_its_values():
     frame = pd.DataFrame({"count": pd.arrays.SparseArray([0, 4, 0])})
     assert read(frame) == {"count": ("int64", [0, 4, 0])}

@@ -139,22 +139,21 @@ def dataset(
         if isinstance(table, InMemory):
             records = write_records(outputs, table.rows, table.read, native)
             if count > 1:
-                records = records.take(np.arange(index, table.rows, count))
-            batches = batching.counted(batching.from_memory(records), len(records))
+                records = records.take(np.arange(index, table.rows, count), native)
+            batches = batching.from_memory(records)
         else:
             table.check_headers(outputs)
             pieces = share_of(table.pieces(), index, count)
             described = repr((table.sizes, limits, index, count, bool(shuffle), outputs))
             stream = Stream(pieces, outputs, limits, native)
-            batches = batching.from_files(stream, zlib.crc32(described.encode()))
-            if table.counts_rows:
-                batches = batching.counted(batches, sum(piece.size for piece in pieces))
+            rows = sum(piece.size for piece in pieces) if table.counts_rows else None
+            batches = batching.from_files(stream, rows, zlib.crc32(described.encode()))
         options, policies = tf.data.Options(), tf.data.experimental.AutoShardPolicy
         # Or a strategy with several workers would divide each worker's share again.
         options.experimental_distribute.auto_shard_policy = (
             policies.DATA if shard is None else policies.OFF
         )
-        return batches.prefetch(2).with_options(options)
+        return batches.with_options(options)
 
 
 def _paths(data: Any) -> list[str] | None:

@@ -64,8 +64,7 @@ class DelimitedFile:
 
     def inferred(self) -> dict[str, tuple[Contents, Any]]:
         """The types that Arrow infers from the first megabyte."""
-        with self._open() as stream:
-            block, _ = self._cut(stream, b"", LONGEST_ROW_BYTES)
+        block = next(self._blocks(0, LONGEST_ROW_BYTES), b"")
         table = self._parse(block, self._has_header, csv.ConvertOptions())
         for number, (name, cells) in enumerate(zip(self._cells, table.columns, strict=True)):
             if number and not name and cells.null_count < len(cells):
@@ -84,7 +83,7 @@ class DelimitedFile:
         """Each part's number of rows, and those of the columns that the file has."""
         own = set(self._names)
         columns = [column for column in columns if column.name in own]
-        for number, block in enumerate(self._blocks(piece), piece):
+        for number, block in enumerate(self._blocks(piece, BLOCK_BYTES), piece):
             table = self._table(block, self._has_header and not number, columns)
             start, stop = (int(fraction * len(table)) for fraction in share)
             table = table[start:stop]
@@ -116,29 +115,29 @@ class DelimitedFile:
         except UnicodeDecodeError:
             raise ValueError("It is not UTF-8 text. Save it again as UTF-8.") from None
 
-    def _blocks(self, piece: int) -> Iterator[bytes]:
+    def _blocks(self, piece: int, size: int) -> Iterator[bytes]:
+        """The piece's blocks. Each ends at a row that starts after `size` bytes."""
         with self._open() as stream:
-            rest, size = b"", BLOCK_BYTES
-            if piece:
-                stream.seek(piece * BLOCK_BYTES)
-                earlier, rest = self._cut(stream, rest, 0)
-                size -= len(earlier)
-            while True:
-                block, rest = self._cut(stream, rest, size)
-                yield block
-                if not (rest and self._compression):
-                    return
+            if not self._compression:
 
-    def _cut(self, stream: pa.NativeFile, held: bytes, size: int) -> tuple[bytes, bytes]:
-        """The stream's bytes up to a row that starts after `size`, and those read beyond it."""
-        data = held + stream.read(size + LONGEST_ROW_BYTES - len(held))
-        end = size + _row_start(data[size:], self._sep)
-        return data[:end], data[end:]
+                def row_after(place: int) -> int:
+                    place = min(place, stream.size())
+                    return place + _row_start(stream.read_at(LONGEST_ROW_BYTES, place), self._sep)
+
+                start = row_after(piece * size) if piece else 0
+                yield stream.read_at(row_after((piece + 1) * size) - start, start)
+                return
+            rest = b""
+            while data := rest + stream.read(size + LONGEST_ROW_BYTES - len(rest)):
+                end = size + _row_start(data[size:], self._sep)
+                rest = data[end:]
+                yield data[:end]
 
     def _table(self, block: bytes, has_header: bool, columns: Sequence[Column]) -> pa.Table:
         as_text = {column.name: pa.string() for column in columns}
         # Arrow reads every column if it is given none.
         converting = csv.ConvertOptions(include_columns=list(as_text) or self._names[:1])
+        converting.check_utf8 = not block.isascii()
         if self._typed:
             converting.column_types = _parsed_types(columns)
             with contextlib.suppress(pa.ArrowInvalid):

@@ -108,7 +108,7 @@ class ParquetFile:
                 for batch in _batches(file, footer, group, names, numbers, limit):
                     first, row = row, row + len(batch)
                     if row > start:
-                        yield from _bounded(batch[max(0, start - first) : stop - first], 2 * limit)
+                        yield from _bounded(batch[max(0, start - first) : stop - first], 3 * limit)
                     if row >= stop:
                         break
 
@@ -181,8 +181,10 @@ def _bounded(batch: pa.RecordBatch, limit: int) -> Iterator[tuple[pa.RecordBatch
 def _expanded_bytes(array: pa.Array) -> int:
     kind = array.type
     if isinstance(kind, pa.DictionaryType) and is_string(kind.value_type):
-        lengths = pc.binary_length(array.dictionary).take(array.indices)
-        return 8 * len(array) + (pc.sum(lengths).as_py() or 0)
+        lengths = pc.binary_length(array.dictionary)
+        if (longest := pc.max(lengths).as_py() or 0) <= 16:  # near enough, and much quicker
+            return (8 + longest) * len(array)
+        return 8 * len(array) + (pc.sum(lengths.take(array.indices)).as_py() or 0)
     if isinstance(kind, pa.StructType):
         return sum(map(_expanded_bytes, array.flatten()))
     if isinstance(kind, LISTS) and not pa.types.is_primitive(kind.value_type):

@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import tensorflow as tf
 
 from tf_embag.data import shutdown
 from tf_embag.data.mixing import Progress
-from tf_embag.data.records import Records
+from tf_embag.data.records import Records, new_bytes
 from tf_embag.data.streaming import Position, Stream
 
 Dataset = tf.data.Dataset
+_BATCHES_AHEAD = 2
 _without_autograph = tf.autograph.experimental.do_not_convert
 
 
@@ -38,11 +38,12 @@ class Batching:
             order = tf.range(len(records), dtype=tf.int64)
             if self.seed is not None:
                 order = tf.random.experimental.stateless_shuffle(order, seed)
-            return self._batches(data, offsets, order)
+            return self._cut(order)
 
-        return self._epoch_seed().flat_map(_without_autograph(epoch))
+        rows = self._epoch_seed().flat_map(_without_autograph(epoch))
+        return self._read(rows, len(records), lambda rows: self.read(data, offsets, rows))
 
-    def from_files(self, stream: Stream, fingerprint: int) -> Dataset:
+    def from_files(self, stream: Stream, count: int | None, fingerprint: int) -> Dataset:
         cursors = _Cursors(stream, fingerprint, self.seed is not None, self.native)
         types = [tf.uint8, tf.uint8 if self.native else tf.string, tf.int64]
 
@@ -55,7 +56,8 @@ class Batching:
             return tf.ensure_shape(state, [None]), (data, tf.ensure_shape(offsets, [None]))
 
         def batches(data: tf.Tensor, offsets: tf.Tensor) -> Dataset:
-            return self._batches(data, offsets, tf.range(tf.size(offsets, tf.int64) - 1))
+            rows = self._cut(tf.range(tf.size(offsets, tf.int64) - 1))
+            return rows.map(_without_autograph(lambda rows: (data, offsets, rows)))
 
         seeds = self._epoch_seed().flat_map(
             _without_autograph(lambda seed: Dataset.from_tensors(seed).repeat())
@@ -64,12 +66,17 @@ class Batching:
         chunks = chunks.take_while(_without_autograph(lambda _, offsets: tf.size(offsets) > 1))
         # Older TensorFlows never free a numpy_function.
         weakref.finalize(chunks, stream.forget)
-        return chunks.prefetch(1).flat_map(_without_autograph(batches))
+        return self._read(
+            chunks.prefetch(1).flat_map(_without_autograph(batches)), count, self.read
+        )
 
-    def counted(self, batches: Dataset, rows: int) -> Dataset:
-        full, left = divmod(rows, self.batch_size)
-        count = full + 1 if left and not self.drop_remainder else full
-        return batches.apply(tf.data.experimental.assert_cardinality(count))
+    def _read(self, batches: Dataset, rows: int | None, read: Callable[..., Any]) -> Dataset:
+        if rows is not None:
+            full, left = divmod(rows, self.batch_size)
+            count = full + 1 if left and not self.drop_remainder else full
+            batches = batches.apply(tf.data.experimental.assert_cardinality(count))
+        # As the last stage, since each later one would add up the lengths of all the strings.
+        return batches.map(_without_autograph(read), num_parallel_calls=_BATCHES_AHEAD)
 
     def _epoch_seed(self) -> Dataset:
         """One stateless seed, which is another for each iterator."""
@@ -78,13 +85,13 @@ class Batching:
         seeds = Dataset.random(self.seed, rerandomize_each_iteration=True)
         return seeds.batch(2, drop_remainder=True).take(1)
 
-    def _batches(self, data: tf.Tensor, offsets: tf.Tensor, order: tf.Tensor) -> Dataset:
+    def _cut(self, order: tf.Tensor) -> Dataset:
         size, count = self.batch_size, tf.size(order, tf.int64)
 
-        def batch(start: tf.Tensor) -> Any:
+        def batch(start: tf.Tensor) -> tf.Tensor:
             rows = order[start : start + size]
             rows.set_shape([size if self.drop_remainder else None])
-            return self.read(data, offsets, rows)
+            return rows
 
         end = count - count % size if self.drop_remainder else count
         return Dataset.range(0, end, size).map(_without_autograph(batch))
@@ -131,9 +138,9 @@ class _Cursors:
     def _state(self, chunks: Iterator[tuple[Records, Position]], position: Position) -> np.ndarray:
         ticket = uuid.uuid4().hex
         text = json.dumps([ticket, self._fingerprint, position]).encode()
-        # TensorFlow holds on to an aligned array, as Arrow's are, in place of copying it. So the
-        # array lives as long as the iterator is at this state, and the generator goes with it.
-        state = np.frombuffer(pa.allocate_buffer(len(text)), np.uint8)
+        # TensorFlow holds on to an aligned array in place of copying it. So the array
+        # lives as long as the iterator is at this state, and the generator goes with it.
+        state = new_bytes(len(text))
         state[:] = np.frombuffer(text, np.uint8)
         self._waiting[ticket] = chunks
         weakref.finalize(state, self._waiting.pop, ticket, None)

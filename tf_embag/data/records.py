@@ -32,13 +32,29 @@ class Records:
     def slice(self, start: int, stop: int) -> Records:
         return Records(self.data, self.offsets[start : stop + 1])
 
-    def take(self, rows: np.ndarray) -> Records:
-        buffers = [None, pa.py_buffer(self.offsets), pa.py_buffer(self.data)]
-        taken = pa.Array.from_buffers(pa.large_binary(), len(self), buffers).take(rows)
-        _, offsets, data = taken.buffers()
-        return Records(
-            np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64, len(rows) + 1)
+    def take(self, rows: np.ndarray, native: bool) -> Records:
+        if not native:
+            buffers = [None, pa.py_buffer(self.offsets), pa.py_buffer(self.data)]
+            taken = pa.Array.from_buffers(pa.large_binary(), len(self), buffers).take(rows)
+            _, bounds, text = taken.buffers()
+            return Records(np.frombuffer(text, "u1"), np.frombuffer(bounds, "i8", len(rows) + 1))
+        # Arrow's `take` does not prefetch, and so waits for memory at every row.
+        rows = np.ascontiguousarray(rows, np.int64)
+        offsets = np.append(0, np.cumsum(self.offsets[rows + 1] - self.offsets[rows]))
+        data = new_bytes(offsets[-1])
+        _library().embag_take_records(
+            self.data.ctypes,
+            self.offsets.ctypes,
+            rows.ctypes,
+            ctypes.c_int64(len(rows)),
+            data.ctypes,
         )
+        return Records(data, offsets)
+
+
+def new_bytes(count: int) -> np.ndarray:
+    """From Arrow, which reuses its pages, and aligns them so that TensorFlow needs no copy."""
+    return np.frombuffer(pa.allocate_buffer(count), np.uint8)
 
 
 class _Part(NamedTuple):
@@ -87,8 +103,7 @@ def _write_natively(parts: list[_Part], rows: int) -> Records:
     offsets = np.empty(rows + 1, np.int64)
     arguments = described.ctypes, ctypes.c_int64(len(parts)), ctypes.c_int64(rows), offsets.ctypes
     _library().embag_measure_records(*arguments)
-    # From Arrow's allocator, which reuses its pages. New pages would cost more than the copying.
-    data = np.frombuffer(pa.allocate_buffer(offsets[-1]), np.uint8)
+    data = new_bytes(offsets[-1])
     _library().embag_write_records(*arguments, data.ctypes)
     return Records(data, offsets)
 

@@ -98,7 +98,7 @@ class Stream:
         step = math.ceil(CHUNK_BYTES / row_bytes / size) * size
         for start in range(at.given, len(records), step):
             rows = order[start : start + step]
-            yield records.take(rows), at._replace(given=start + len(rows))
+            yield records.take(rows, self._native), at._replace(given=start + len(rows))
 
 
 def _shuffled(order: np.ndarray, seed: int, buffer: int) -> np.ndarray:

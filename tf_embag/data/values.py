@@ -45,12 +45,12 @@ def strings(column: Column, values: pa.ChunkedArray) -> tuple[np.ndarray, np.nda
     if not is_string(values.type):
         values = values.cast(pa.large_string())
     values = values.cast(pa.large_binary())
-    array = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+    array = _whole(values)
     if not len(array):
         return np.zeros(0, np.uint8), np.zeros(1, np.int64)
     _, bounds, data = array.buffers()
     offsets = np.frombuffer(bounds, np.int64, len(array) + 1, 8 * array.offset)
-    if array.null_count and np.diff(offsets)[array.is_null().to_numpy(False)].any():
+    if array.null_count and ((offsets[1:] > offsets[:-1]) > _present(array)).any():
         return strings(column, values.fill_null(b""))  # a null may hide bytes
     text = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
     return text, offsets - offsets[0] if offsets[0] else offsets
@@ -83,12 +83,27 @@ def missing(column: Column) -> Any:
     return NO_ID
 
 
+def _whole(values: pa.ChunkedArray) -> pa.Array:
+    return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+
+
+def _present(array: pa.Array) -> np.ndarray:
+    """Which values are not null, in an array that has a null."""
+    first, skipped = divmod(array.offset, 8)
+    bitmap = np.frombuffer(array.buffers()[0], np.uint8)[first:]
+    return np.unpackbits(bitmap, count=skipped + len(array), bitorder="little")[skipped:].view(bool)
+
+
 def _floats(column: Column, values: pa.ChunkedArray) -> np.ndarray:
     if pa.types.is_decimal(values.type):
         values = values.cast(pa.float64())
-    given = values.to_numpy()  # with NaN for a null
-    with np.errstate(over="ignore"):
-        floats = given.astype(column.dtype.as_numpy_dtype, copy=False)
+    # Not `to_numpy`, which tests each value's bit in turn.
+    array, kind = _whole(values), pa.array([], values.type).to_numpy().dtype
+    given = np.frombuffer(array.buffers()[1] or b"", kind, len(array), array.offset * kind.itemsize)
+    with np.errstate(over="ignore", invalid="ignore"):
+        floats = given.astype(column.dtype.as_numpy_dtype, copy=bool(array.null_count))
+    if array.null_count:
+        floats[np.flatnonzero(~_present(array))] = np.nan
     if floats is not given and np.isinf(floats).any():
         _refuse(column, given[np.isinf(floats) & np.isfinite(given)], "Use a wider type.")
     if column.dtype == tf.float64 and pa.types.is_integer(values.type):
