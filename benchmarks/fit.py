@@ -155,19 +155,6 @@ def from_memory(features: Any, w: Workload, plain: bool = False) -> float:
     return statistics.median(fit(model, in_memory(w, batches), features is keras_features))
 
 
-def from_parquet(w: Workload) -> float:
-    from reading import write_parquet
-
-    import tf_embag
-
-    model = ranking_model(w, *named_features(w)[:2])
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "rows.parquet")
-        write_parquet(w, 16 * BATCHES, path, NUMBERS)
-        data = tf_embag.dataset(path, w.batch, inputs=model, label="label", shuffle=True)
-        return statistics.mean(fit(model, data))
-
-
 def pytorch_loop(w: Workload) -> float:
     import torch
     from torch import nn

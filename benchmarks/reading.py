@@ -1,87 +1,95 @@
-"""Times `tf_embag.dataset` on a workload's Parquet file, and measures its memory as the file grows.
+"""Times `tf_embag.dataset` alone, and measures its memory, as the data grows tenfold in four ways.
 
-Each figure is one pass over a file of joined batches, in a process of its own that does nothing
-else. The memory is the process's peak, less what it held before the pass. The data is generated.
+Each figure is one shuffled pass, with the opening of the files, in a process of its own. The memory
+is the process's peak, less what it held before. The data is generated: random 64-bit integers.
 """
 
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import re
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+from pyarrow import csv, parquet
 from rounds import in_own_process
-from workloads import WORKLOADS, Workload
-
-BATCHES_IN_A_ROW_GROUP = 64
 
 
-def write_parquet(w: Workload, batches: int, path: Path, numbers: int = 0) -> None:
+@dataclass(frozen=True)
+class Shape:
+    files: int
+    groups: int  # in each file
+    rows: int  # in each group
+    columns: int
+    suffix: str = "parquet"
+
+
+GROWTH = {
+    "rows": (Shape(1, 1, 10**6, 20), Shape(1, 10, 10**6, 20)),
+    "rows of CSV": (Shape(1, 1, 10**6, 10, "csv"), Shape(1, 10, 10**6, 10, "csv")),
+    "files": (Shape(200, 1, 1000, 20), Shape(2000, 1, 1000, 20)),
+    "row groups": (Shape(1, 1000, 100, 20), Shape(1, 10_000, 100, 20)),
+    "columns": (Shape(1, 1, 10_000, 500), Shape(1, 1, 10_000, 5000)),
+}
+
+
+def write(shape: Shape, folder: str) -> None:
     """Writes one row group over and over, with pyarrow's default encoding and compression."""
-    rows, random = min(batches, BATCHES_IN_A_ROW_GROUP) * w.batch, np.random.default_rng(0)
-    [bags] = dataclasses.replace(w, batch=rows).batches(1)
-    columns = {
-        name: pa.ListArray.from_arrays(splits, ids) if w.ragged or size > 1 else ids
-        for name, size, (ids, splits) in zip(w.names, w.bag_sizes, bags, strict=True)
-    }
-    columns["label"] = random.integers(0, 2, rows).astype(np.float32)
-    if numbers:
-        values = random.random((rows, numbers), np.float32)
-        columns["numbers"] = pa.FixedShapeTensorArray.from_numpy_ndarray(values)
-    table = pa.table(columns)
-    with pq.ParquetWriter(path, table.schema) as writer:
-        for start in range(0, batches * w.batch, rows):
-            writer.write_table(table.slice(0, batches * w.batch - start))
+    random = np.random.default_rng(0)
+    table = pa.table({f"c{i}": random.integers(0, 2**62, shape.rows) for i in range(shape.columns)})
+    new_writer = csv.CSVWriter if shape.suffix == "csv" else parquet.ParquetWriter
+    for file in range(shape.files):
+        with new_writer(f"{folder}/{file}.{shape.suffix}", table.schema) as writer:
+            for _ in range(shape.groups):
+                writer.write_table(table)
 
 
 def megabytes(field: str) -> float:
     """Not `getrusage`, whose peak may be that of the parent process."""
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
 
 
-def one_pass(w: Workload, path: str, shuffle: bool) -> tuple[float, float]:
-    """The mean milliseconds for a batch, and the megabytes used."""
+def one_pass(folder: str) -> tuple[float, float, float]:
+    """The seconds to open the files and to read them, and the megabytes used."""
     import tf_embag
 
-    batches = tf_embag.dataset(path, w.batch, label="label", join={"ids": w.names}, shuffle=shuffle)
-    iterator, before = iter(batches), megabytes("VmRSS")
-    start = time.perf_counter()
-    count = sum(1 for _ in iterator)
-    return (time.perf_counter() - start) / count * 1e3, megabytes("VmHWM") - before
+    list(tf_embag.dataset({"a": [1]}, 1, shuffle=True))  # loads the modules
+    before, start = megabytes("VmRSS"), time.perf_counter()
+    batches = tf_embag.dataset(folder, 1024, shuffle=True)
+    opened = time.perf_counter()
+    for _ in batches:
+        pass
+    return opened - start, time.perf_counter() - opened, megabytes("VmHWM") - before
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--workload", choices=WORKLOADS, default="many")
-    parser.add_argument("--batches", type=int, nargs="+", default=[256, 2048], help="in each file")
-    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("ways", nargs="*", default=list(GROWTH), help=", ".join(GROWTH))
+    parser.add_argument("--one", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    w = WORKLOADS[args.workload]
     if args.one:
-        print(*one_pass(w, args.one[0], args.one[1] == "shuffled"))
+        print(*one_pass(args.one))
         return
-    print("| rows | file, MB | order | ms for a batch | rows a second | memory, MB |")
-    print("|---" * 6 + "|")
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "rows.parquet")
-        for batches in args.batches:
-            write_parquet(w, batches, path)
-            for order in ("as stored", "shuffled"):
-                arguments = ["--workload", args.workload, "--one", str(path), order]
-                ms, memory = in_own_process(__file__, *arguments)
-                print(
-                    f"| {batches * w.batch:,} | {path.stat().st_size / 2**20:,.0f} | {order} "
-                    f"| {ms:.2f} | {w.batch / ms * 1e3:,.0f} | {memory:.0f} |",
-                    flush=True,
-                )
+    print("| growing | files | row groups | rows | columns | open, s | read, s | memory, MB |")
+    print("|---" * 8 + "|")
+    for way in args.ways:
+        for shape in GROWTH[way]:
+            with tempfile.TemporaryDirectory() as folder:
+                write(shape, folder)
+                opening, reading, memory = in_own_process(__file__, "--one", folder)
+            groups = shape.files * shape.groups
+            print(
+                f"| {way} | {shape.files:,} | {'' if shape.suffix == 'csv' else f'{groups:,}'} "
+                f"| {groups * shape.rows:,} | {shape.columns:,} | {opening:.2f} | {reading:.2f} "
+                f"| {memory:,.0f} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

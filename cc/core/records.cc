@@ -102,7 +102,7 @@ bool RecordReader::ReadSplits(int64_t* splits) {
   *splits++ = 0;
   for (int64_t row = 0; row < rows(); ++row) {
     const int64_t last = nested_ ? bounds_[row + 1] : first + repeats_;
-    auto [next, end] = unread_[row];
+    auto [next, end] = Visit(row);
     if (last - first > (end - next) / 4) return false;
     for (; first < last; ++first, next += 4) {
       uint32_t length;
@@ -120,7 +120,7 @@ bool RecordReader::ReadSplits(int64_t* splits) {
 bool RecordReader::ReadValues(int64_t value_bytes, char* values) {
   if (!CanHold(value_bytes)) return false;
   for (int64_t row = 0, row_count = rows(); row < row_count; ++row) {
-    const auto [next, end] = unread_[row];
+    const auto [next, end] = Visit(row);
     const int64_t bytes = ItemsOf(row) * value_bytes;
     if (bytes > end - next) return false;
     CopyBytes(values, next, bytes);

@@ -74,6 +74,15 @@ class RecordReader {
     return nested_ ? bounds_[row + 1] - bounds_[row] : repeats_;
   }
 
+  // A batch's records outgrow the second-level cache, and each column passes over them all.
+  Unread Visit(int64_t row) const {
+    if (row + 16 < rows()) {
+      __builtin_prefetch(unread_[row + 16].next);
+      __builtin_prefetch(unread_[row + 16].next + 16);
+    }
+    return unread_[row];
+  }
+
   std::unique_ptr<char[]> copy_;
   int64_t bytes_ = 0, repeats_ = 1;
   std::vector<Unread> unread_;
@@ -84,7 +93,7 @@ class RecordReader {
 template <typename Take>
 bool RecordReader::ReadStrings(Take take) {
   for (int64_t row = 0, row_count = rows(); row < row_count; ++row) {
-    const auto [lengths, end] = unread_[row];
+    const auto [lengths, end] = Visit(row);
     const int64_t count = ItemsOf(row);
     if (count > (end - lengths) / 4) return false;
     const char* text = lengths + 4 * count;
