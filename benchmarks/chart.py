@@ -12,6 +12,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 PANELS = {
+    "files": ("fbgemm", "From a raw file, against an FBGEMM loop"),
     "forward": ("torch", "Lookup, against PyTorch"),
     "adagrad": ("fbgemm", "Adagrad step, against FBGEMM"),
     "rowwise": ("fbgemm", "Row-wise Adagrad, against FBGEMM"),
@@ -19,11 +20,16 @@ PANELS = {
     "int8": ("torch", "int8 lookup, against PyTorch"),
     "int4": ("torch", "int4 lookup, against PyTorch"),
 }
+FILE_RUNNERS = ("parquet", "tsv", "parquet-again", "tsv-again")
 COLUMNS = 3
 
 
 def ratios_of(results: list[dict], task: str, peer: str) -> dict[str, float]:
     times = {r["workload"]: r["ms"] for r in results if r["task"] == task and peer in r["ms"]}
+    if task == "files":  # one workload, with a bar for each way to read it
+        return {
+            way: ms[peer] / ms[way] for ms in times.values() for way in FILE_RUNNERS if way in ms
+        }
     return {name: ms[peer] / next(iter(ms.values())) for name, ms in times.items()}
 
 

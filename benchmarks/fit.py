@@ -7,12 +7,11 @@ trains with Adagrad. The data is generated. The runners are:
   joined   the same with the ids as one joined batch
   plain    `named` in a plain `keras.Model`
   fbgemm   a PyTorch loop around FBGEMM's table-batched embedding, whose ids are joined too
-  dense    no peer: `tf_embag.Model.fit` with the pooled rows as an input, which is what Keras and the
-           dense layers cost without any embedding
-  parquet  `named`, but reading a shuffled Parquet file through `tf_embag.dataset` as it trains
-  keras    `keras.Model.fit` with Keras's `Embedding` and Adagrad, on workloads whose bags are all full
+  dense    no peer: `tf_embag.Model.fit` with the pooled rows as an input, which is what Keras and
+           the dense layers cost without any embedding
+  keras    `keras.Model.fit` with Keras's `Embedding` and Adagrad, on workloads of full bags
 
-`parquet`'s figure is the mean step, since a wait for the file is rare. The others' is the median.
+Each figure is the median step.
 """
 
 from __future__ import annotations
@@ -20,10 +19,8 @@ from __future__ import annotations
 import argparse
 import itertools
 import statistics
-import tempfile
 import time
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -182,7 +179,6 @@ RUNNERS = {
     "plain": partial(from_memory, named_features, plain=True),
     "fbgemm": pytorch_loop,
     "dense": partial(from_memory, no_features),
-    "parquet": from_parquet,
     "keras": partial(from_memory, keras_features, plain=True),
 }
 

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import fit
 import race
+import raw_files
 from chart import draw
 from workloads import WORKLOADS
 
@@ -27,13 +28,15 @@ WIDE = [name for name in WORKLOADS if name not in NARROW]
 
 @dataclass(frozen=True)
 class Race:
-    task: str  # of race.py, or "fit"
+    task: str  # of race.py, or "fit" or "files"
     workloads: list[str]
     ours: list[str]  # the runners whose times are shown
     peers: list[str]
 
 
 RACES = {
+    "files": Race("files", ["criteo"], raw_files.OURS["criteo"], ["fbgemm", "stock"]),
+    "files-many": Race("files", ["many"], raw_files.OURS["many"], []),
     "forward": Race("forward", WIDE, ["inside", "embag"], ["torch", "tensorflow", "limit"]),
     "adagrad": Race("adagrad", WIDE, ["embag"], ["fbgemm", "limit"]),
     "rowwise": Race("rowwise", WIDE, ["embag"], ["fbgemm", "limit"]),
@@ -41,7 +44,6 @@ RACES = {
     "joined-adagrad": Race("adagrad", NARROW, ["joined", "embag"], ["fbgemm"]),
     "fit": Race("fit", fit.RANKING, ["named", "joined", "plain", "dense"], ["fbgemm"]),
     "fit-keras": Race("fit", ["dlrm"], ["named"], ["keras"]),
-    "fit-parquet": Race("fit", ["many"], ["named", "parquet"], []),
     "int8": Race("int8", WIDE, ["inside", "embag"], ["torch", "fbgemm"]),
     "int4": Race("int4", WIDE, ["inside", "embag"], ["torch", "fbgemm"]),
     "portable": Race("adagrad", WIDE, ["portable"], ["keras"]),
@@ -73,6 +75,8 @@ def measure(one: Race, rounds: int) -> list[dict]:
     for workload in one.workloads:
         if one.task == "fit":
             ms = fit.race(workload, runners, rounds)
+        elif one.task == "files":
+            ms = raw_files.race(workload, runners, rounds)
         else:
             ms = race.race(one.task, workload, runners, rounds)
         results.append({"task": one.task, "workload": workload, "ms": ms})

@@ -34,8 +34,7 @@ _OPTIONS = {
     # Spark's timestamps. In Arrow's default, nanoseconds, those after the year 2262 wrap around.
     "coerce_int96_timestamp_unit": "us",
 }
-# Writers keep a page, and a chunk's dictionary, to about a megabyte each.
-_OPEN_COLUMN_BYTES = 3 * _MEGABYTE
+_COLUMNS_AT_ONCE = 32
 
 
 class ParquetFile:
@@ -67,8 +66,8 @@ class ParquetFile:
         footer = self._footer()
         group = max(map(footer.row_group, range(footer.num_row_groups)), key=lambda g: g.num_rows)
         chunks = list(map(group.column, _chunk_numbers(footer, self._stored(columns))))
-        pages = sum(min(3 * one.total_uncompressed_size, _OPEN_COLUMN_BYTES) for one in chunks)
-        return pages + 4 * min(_part_bytes(len(chunks)), sum(map(_decoded_bytes, chunks)))
+        size = sum(map(_decoded_bytes, chunks))
+        return min(size, sum(map(_open_bytes, chunks))) + 4 * min(size, _part_bytes(len(chunks)))
 
     def read(
         self, piece: int, share: tuple[Fraction, Fraction], columns: Sequence[Column]
@@ -108,7 +107,7 @@ class ParquetFile:
                 for batch in _batches(file, footer, group, names, numbers, limit):
                     first, row = row, row + len(batch)
                     if row > start:
-                        yield from _bounded(batch[max(0, start - first) : stop - first], 3 * limit)
+                        yield from _bounded(batch[max(0, start - first) : stop - first], limit)
                     if row >= stop:
                         break
 
@@ -124,7 +123,7 @@ def _leaves(schema: pa.Schema, path: str) -> dict[str, Leaf]:
 
 def _part_bytes(chunks: int) -> int:
     """A part costs some Python for each column, which this many decoded bytes make small."""
-    return min(max(4 * _MEGABYTE, chunks * _MEGABYTE // 4), 16 * _MEGABYTE)
+    return max(4 * _MEGABYTE, min(chunks * 2**18, 16 * _MEGABYTE), chunks * 2**14)
 
 
 def _chunk_numbers(footer: pq.FileMetaData, names: list[str]) -> list[int]:
@@ -137,6 +136,11 @@ def _chunk_numbers(footer: pq.FileMetaData, names: list[str]) -> list[int]:
             itertools.accumulate(schema.column(number).path.split("."), "{}.{}".format)
         )
     ]
+
+
+def _open_bytes(chunk: pq.ColumnChunkMetaData) -> int:
+    """Arrow holds a buffer, a page and a dictionary. Writers keep the last two to 1 MB each."""
+    return 64 * 2**10 + 3 * min(chunk.total_uncompressed_size, _MEGABYTE)
 
 
 def _decoded_bytes(chunk: pq.ColumnChunkMetaData) -> int:
@@ -162,18 +166,27 @@ def _batches(
         and one.has_dictionary_page
         and one.total_uncompressed_size < 2 * _MEGABYTE + 3 * one.num_values
     ]
-    rows = limit * described.num_rows // max(1, sum(map(_decoded_bytes, chunks)))
     opened = pq.ParquetFile(file, metadata=footer, read_dictionary=coded, **_OPTIONS)
-    return opened.iter_batches(min(max(1, rows), 2**16), [group], names)
+    size = sum(map(_decoded_bytes, chunks))
+    if size > sum(map(_open_bytes, chunks)):
+        rows = limit * described.num_rows // size
+        return opened.iter_batches(min(max(1, rows), 2**16), [group], names)
+    # Here the whole group takes less memory than an open page of every column would.
+    columns = {}
+    for start in range(0, len(names), _COLUMNS_AT_ONCE):
+        band = names[start : start + _COLUMNS_AT_ONCE]
+        table = opened.read_row_group(group, band, use_threads=size > _MEGABYTE)
+        columns |= dict(zip(table.column_names, table.columns, strict=True))
+    return iter(pa.table(columns).to_batches())
 
 
 def _bounded(batch: pa.RecordBatch, limit: int) -> Iterator[tuple[pa.RecordBatch, int]]:
-    """Slices that stay within the limit when their codes become strings, with their sizes."""
+    """Slices that stay near the limit when their codes become strings, with their sizes."""
     size = sum(map(_expanded_bytes, batch.columns))
-    if size <= limit or len(batch) == 1:
+    if size <= 2 * limit or len(batch) == 1:
         yield batch, size
         return
-    step = max(1, len(batch) * limit // (2 * size))
+    step = max(1, len(batch) * limit // size)
     for start in range(0, len(batch), step):
         yield from _bounded(batch[start : start + step], limit)
 

@@ -34,14 +34,16 @@ class Column:
     joined: bool = False
 
 
-def check_nulls(column: Column, values: pa.ChunkedArray) -> None:
-    if column.null_error and pc.any(pc.is_null(values, nan_is_null=True)).as_py():
+def _check_nulls(column: Column, values: pa.ChunkedArray) -> None:
+    if not column.null_error:
+        return
+    if values.null_count or (pa.types.is_floating(values.type) and np.isnan(values).any()):
         raise ValueError(column.null_error)
 
 
 def strings(column: Column, values: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
     """The strings' bytes, and the offsets at which they start and end."""
-    check_nulls(column, values)
+    _check_nulls(column, values)
     if not is_string(values.type):
         values = values.cast(pa.large_string())
     values = values.cast(pa.large_binary())
@@ -61,7 +63,7 @@ def numbers(column: Column, values: pa.ChunkedArray) -> np.ndarray:
         values = _parsed(column, values)
     if pa.types.is_temporal(values.type):
         values = _seconds(values)
-    check_nulls(column, values)
+    _check_nulls(column, values)
     if pa.types.is_boolean(values.type) or pa.types.is_null(values.type):
         values = values.cast(pa.int8())
     if column.dtype.is_floating:
