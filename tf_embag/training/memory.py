@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import platform
 import threading
@@ -33,7 +34,7 @@ def kept_between_steps() -> Iterator[None]:
     if platform.libc_ver()[0] != "glibc" or _user_has_chosen():
         yield
         return
-    libc = ctypes.CDLL(None)
+    libc = _libc()
     with _lock:
         _loops += 1
         for setting in _WHILE_RUNNING.items():
@@ -47,6 +48,18 @@ def kept_between_steps() -> Iterator[None]:
                 for setting in _AFTERWARDS.items():
                     libc.mallopt(*setting)
                 libc.malloc_trim(0)
+
+
+def renew() -> None:
+    """Call it before each step: the first dataset that runs a generator lowers this setting."""
+    with _lock:
+        if _loops:
+            _libc().mallopt(_TRIM_THRESHOLD, _WHILE_RUNNING[_TRIM_THRESHOLD])
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def _user_has_chosen() -> bool:

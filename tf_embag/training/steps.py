@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_embag._internals import keras_trainer
 from tf_embag.layers.compilation import is_uneven
-from tf_embag.training import examples, inputs, padding
+from tf_embag.training import examples, inputs, memory, padding
 from tf_embag.training.batches import HOST, Batch, Batches, fetching
 
 
@@ -52,6 +52,7 @@ class Steps:
 
     def __call__(self, batches: Any) -> Any:
         """Takes what Keras gives: a list of batches to predict, or else an iterator."""
+        memory.renew()
         if self.kind == "predict":
             return examples.concatenate([self.run(batch) for batch in batches])
         count = self.model.steps_per_execution
