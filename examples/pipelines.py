@@ -84,7 +84,7 @@ def train(batches: tf.data.Dataset, test_batches: tf.data.Dataset) -> float:
     items = keras.Input([None], dtype="int64", ragged=True, name="items")
     weights = keras.Input([None], ragged=True, name="weights")
     pooled = tf_embag.layers.EmbeddingBag(ITEMS, 8, combiner="sum")(items, weights)
-    model = keras.Model(
+    model = tf_embag.Model(
         {"items": items, "weights": weights}, keras.layers.Dense(1, "sigmoid")(pooled)
     )
     model.compile(tf_embag.optimizers.Adam(0.02), "binary_crossentropy", metrics=["accuracy"])
@@ -92,7 +92,7 @@ def train(batches: tf.data.Dataset, test_batches: tf.data.Dataset) -> float:
     def for_keras(dataset: tf.data.Dataset) -> tf.data.Dataset:
         return dataset.map(lambda b: ({n: b[n] for n in model.input}, b["label"])).prefetch(2)
 
-    model.fit(for_keras(batches), epochs=3, shuffle=False, verbose=0)
+    model.fit(for_keras(batches), epochs=3, verbose=0)
     return model.evaluate(for_keras(test_batches), verbose=0)[1]
 
 

@@ -44,7 +44,7 @@ def batches(ratings: pd.DataFrame, size: int) -> tf.data.Dataset:
     return tf_embag.dataset(ratings[["user", "title", "rating"]], size, label="rating")
 
 
-def build_model(keys: tf_embag.Keys | str, rows: tuple[int, int], mean: float) -> keras.Model:
+def build_model(keys: tf_embag.Keys | str, rows: tuple[int, int], mean: float) -> tf_embag.Model:
     tables = {
         "user": tf_embag.Table("users", rows[0], WIDTH, keys=keys),
         "title": tf_embag.Table("films", rows[1], WIDTH, keys=keys),
@@ -52,7 +52,7 @@ def build_model(keys: tf_embag.Keys | str, rows: tuple[int, int], mean: float) -
     inputs = {name: keras.Input([], dtype="string", name=name) for name in tables}
     vectors = tf_embag.layers.EmbeddingBagCollection(tables, concatenate=True, name="bags")(inputs)
     rating = keras.layers.Dense(1, bias_initializer=keras.initializers.Constant(mean))(vectors)
-    model = keras.Model(inputs, rating)
+    model = tf_embag.Model(inputs, rating)
     optimizer = tf_embag.optimizers.Split(
         tables=tf_embag.optimizers.Adagrad(0.05, initial_accumulator_value=1e-3),
         rest=keras.optimizers.SGD(1e-3),
@@ -75,7 +75,7 @@ def main() -> None:
         for name, keys in KINDS.items():
             keras.utils.set_random_seed(seed)
             model = build_model(keys, rows, mean)
-            model.fit(batches(earlier, BATCH_SIZE), shuffle=False, verbose=0)
+            model.fit(batches(earlier, BATCH_SIZE), verbose=0)
             error = np.sqrt(model.evaluate(batches(later, 4096), verbose=0))
             print(f"{size} tables, keys={name}: RMSE {error:.4f}")
             for table, key_map in model.get_layer("bags").key_map.items():

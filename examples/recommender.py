@@ -46,16 +46,17 @@ def load_ratings() -> tuple[pd.DataFrame, pd.DataFrame, dict[str, int]]:
     return ratings[cut:], ratings[:cut], sizes
 
 
-def build_model(tables: dict[str, tf_embag.Table], mean_rating: float) -> keras.Model:
-    # All the features come in as one tensor, and one op pools them into one output.
-    ids = keras.Input([len(tables), None], dtype="int64", ragged=True, name="ids")
-    vectors = tf_embag.layers.EmbeddingBagCollection(tables, concatenate=True)(ids)
+def build_model(tables: dict[str, tf_embag.Table], mean_rating: float) -> tf_embag.Model:
+    inputs = {name: keras.Input([], dtype="int64", name=name) for name in ("user", "film")}
+    for name in ("genres", "history"):
+        inputs[name] = keras.Input([None], dtype="int64", ragged=True, name=name)
+    # One op pools all the features into one output.
+    vectors = tf_embag.layers.EmbeddingBagCollection(tables, concatenate=True)(inputs)
     hidden = keras.layers.Dense(32, "relu")(vectors)
     at_the_mean = keras.initializers.Constant(mean_rating)
-    model = keras.Model({"ids": ids}, keras.layers.Dense(1, bias_initializer=at_the_mean)(hidden))
+    model = tf_embag.Model(inputs, keras.layers.Dense(1, bias_initializer=at_the_mean)(hidden))
 
-    # The tables' optimizer updates only the rows that a batch uses. Their gradients are small, so
-    # with Keras's default accumulator of 0.1 they would hardly move.
+    # The tables' optimizer updates only the rows that a batch uses.
     optimizer = tf_embag.optimizers.Split(
         tables=tf_embag.optimizers.Adagrad(0.05, initial_accumulator_value=1e-3),
         rest=keras.optimizers.Adam(2e-3),
@@ -76,15 +77,12 @@ def main() -> None:
     model = build_model(tables, train["rating"].mean())
 
     def batches(ratings: pd.DataFrame, shuffle: bool) -> tf.data.Dataset:
-        join = {"ids": list(tables)}
-        return tf_embag.dataset(
-            ratings, BATCH_SIZE, label="rating", join=join, columns=[], shuffle=shuffle
-        )
+        return tf_embag.dataset(ratings, BATCH_SIZE, inputs=model, label="rating", shuffle=shuffle)
 
     runtime = tf_embag.runtime()
     print(f"backend: {runtime.backend}, instruction set: {runtime.instruction_set or 'none'}")
     start = time.perf_counter()
-    model.fit(batches(train, shuffle=True), epochs=EPOCHS, shuffle=False, verbose=2)
+    model.fit(batches(train, shuffle=True), epochs=EPOCHS, verbose=2)
     print(f"examples per second: {EPOCHS * len(train) / (time.perf_counter() - start):,.0f}")
 
     guessed = np.sqrt(np.mean((test["rating"] - train["rating"].mean()) ** 2))

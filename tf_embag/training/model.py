@@ -38,6 +38,10 @@ class Model(keras_trainer.HookedModel):
     model.fit(dataset)
     ```
 
+    Under a `tf.distribute` strategy, `fit`, `evaluate` and `predict` take an ordinary dataset of
+    dense, ragged, sparse and string inputs, and only the chief writes files. For XLA and TPUs it
+    pads ragged and sparse inputs itself.
+
     It raises an error where Keras would silently change an input: for sparse ids at a dense
     `Input`, and for integers that the `Input`'s type cannot hold. If the process is killed during
     `save` or `save_weights`, the earlier file stays whole.
