@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs
 
 # The module is loaded by its path, which spares importing TensorFlow.
 STEPS = """
-import json, resource, runpy, sys
+import ctypes, json, resource, runpy, sys
 
 def faults_in_steps():
     counts = []
@@ -28,11 +28,13 @@ def faults_in_steps():
 def megabytes():
     return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() >> 20
 
-kept_between_steps = runpy.run_path(sys.argv[1])["kept_between_steps"]
+module = runpy.run_path(sys.argv[1])
+kept_between_steps = module["kept_between_steps"]
 seen = {"faults before": faults_in_steps(), "before": megabytes()}
 with kept_between_steps():
     with kept_between_steps():  # as validation is, within training
-        pass
+        ctypes.CDLL(None).mallopt(-3, 128 << 10)  # as TensorFlow's generator_dataset_op.cc does
+    module["renew"]()
     seen |= {"faults": faults_in_steps(), "during": megabytes()}
 print(json.dumps(seen | {"after": megabytes()}))
 """

@@ -51,10 +51,11 @@ def kept_between_steps() -> Iterator[None]:
 
 
 def renew() -> None:
-    """Call it before each step: the first dataset that runs a generator lowers this setting."""
+    """Call it before each step: TensorFlow lowers the mmap threshold at its first generator."""
     with _lock:
         if _loops:
-            _libc().mallopt(_TRIM_THRESHOLD, _WHILE_RUNNING[_TRIM_THRESHOLD])
+            for setting in _WHILE_RUNNING.items():
+                _libc().mallopt(*setting)
 
 
 @functools.cache
