@@ -80,3 +80,24 @@ def test_every_worker_resumes_from_the_chiefs_backup():
     model.evaluate(each_id().batch(4), verbose=0)  # by now the chief has written the backup
     assert model.fit(each_id().batch(4), epochs=3, callbacks=[backup], verbose=0).epoch == [1, 2]
     np.testing.assert_array_equal(model.get_weights()[0], np.full((11, 1), -3))
+
+
+def test_a_file_of_strings_trains_keyed_tables_and_the_chief_exports_them(tmp_path):
+    lines = [f"user{i}\t{i % 2}\n" for i in range(11)]
+    (tmp_path / "clicks.tsv").write_text("".join(["user\tclicked\n", *lines]))
+    for shard in (None, (INDEX, 2)):
+        with STRATEGY.scope():
+            user = keras.Input((), dtype="string", name="user")
+            bag = EmbeddingBag(32, 1, keys=tf_embag.Keys(min_count=2))
+            model = tf_embag.Model({"user": user}, {"score": bag(user)})
+            model.compile(tf_embag.optimizers.Adagrad(), "mse")
+        how = {"inputs": model, "label": "clicked", "shuffle": True, "shard": shard}
+        for admitted in (0, 11):  # a key that was read twice in an epoch would come early
+            model.fit(tf_embag.dataset(tmp_path / "clicks.tsv", 5, **how), verbose=0)
+            assert len(bag.key_map) == admitted
+    tf_embag.export(model, tmp_path / "export")
+    assert (tmp_path / "export").exists() == model.is_chief == (INDEX == 0)
+    if model.is_chief:
+        users = tf.constant(["user1", "nobody"])
+        served = tf.saved_model.load(tmp_path / "export").signatures["serving_default"](user=users)
+        np.testing.assert_allclose(served["score"], bag(users), rtol=1e-6)

@@ -75,6 +75,26 @@ def test_batch_normalization_survives_a_batch_of_one_example(mirrored, reduction
         np.testing.assert_allclose(ours, alone, **CLOSE)
 
 
+@slow
+def test_a_users_own_step_and_several_outputs(mirrored):
+    class Counting(tf_embag.Model):
+        def train_step(self, data):
+            return super().train_step(data) | {"label": tf.reduce_mean(data[1]["a"])}
+
+    def trained():
+        ids = keras.Input((None,), dtype="int64", ragged=True)
+        rows = EmbeddingBag(20, 1, embeddings_initializer="ones")(ids)
+        model = Counting(ids, {"a": rows, "b": rows * 2})
+        model.compile(tf_embag.optimizers.SGD(0.1), {"a": "mse", "b": "mae"})
+        data = batches(7, 4, ["ragged"]).map(lambda x, y: (x["ragged"], {"a": y, "b": -y}))
+        logs = model.fit(data, verbose=0).history
+        return {"label": logs["label"]} | model.predict(data, verbose=0)
+
+    with mirrored.scope():
+        ours = trained()
+    assert_same_run(ours, trained())
+
+
 def test_tensors_with_unequal_numbers_of_rows_are_an_error(mirrored):
     with mirrored.scope():
         ids, offsets = keras.Input((), dtype="int64"), keras.Input((), dtype="int64")

@@ -74,6 +74,8 @@ def export(
         )
     target = _checked_path(path, format)
     signature = Signature(model, input_signature)
+    if not getattr(model, "is_chief", True):  # a `tf_embag.Model` on one of several workers
+        return
     if format == "saved_model":
         _write_saved_model(model, signature, target, portable, examples)
     else:

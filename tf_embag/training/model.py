@@ -101,6 +101,11 @@ class Model(keras_trainer.HookedModel):
         with self._running():
             return super().predict(adapter, **given)
 
+    @property
+    def is_chief(self) -> bool:
+        """Whether this process writes the model's files. Of several workers, only one does."""
+        return workers.writes_files(self)
+
     def make_train_function(self, force: bool = False) -> Any:
         if self.train_function is None or force:
             super().make_train_function(force)
@@ -160,7 +165,7 @@ class Model(keras_trainer.HookedModel):
         Keras cannot export ragged or sparse inputs, so such a model goes to `tf_embag.export`,
         which also gets the other keyword arguments.
         """
-        if not workers.writes_files(self):
+        if not self.is_chief:
             return
         signature = input_signature or self._call_spec.specs
         described = signature or getattr(self, "inputs", None)
@@ -218,7 +223,7 @@ class Model(keras_trainer.HookedModel):
 
     def _save(self, filepath: Any, overwrite: bool, save: Any) -> None:
         self._wait()
-        if workers.writes_files(self):
+        if self.is_chief:
             files.save_whole(filepath, overwrite, save)
 
 
