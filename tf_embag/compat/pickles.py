@@ -1,4 +1,4 @@
-"""The module names under which the pickles of earlier releases look for their classes."""
+"""The module names and attributes that the pickles of earlier releases need."""
 
 import sys
 import types
@@ -17,6 +17,8 @@ class _TableWithoutKeys:
         vars(table).update(keys=None, _padding_key=None)
         return table
 
+
+Table.placement = "device"  # for the tables of releases 0.1.0 and 0.2.0, which have none
 
 _table = types.ModuleType("tf_embag.table")
 vars(_table).update(Table=_TableWithoutKeys)
