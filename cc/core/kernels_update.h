@@ -59,7 +59,9 @@ EMBAG_INLINE void Move(const UpdateJob<A>& job, int64_t row, A* __restrict w, co
   }
   A* slots[kMaxSlots] = {};
   for (int s = 0; s < kSlots; ++s) slots[s] = job.slots[s] + row * width;
+  // Unrolled first, as a known width would be, GCC leaves this loop scalar.
 #pragma GCC ivdep
+#pragma GCC unroll 1
   for (int64_t c = 0; c < width; ++c) {
     A state[kMaxSlots] = {};
     for (int s = 0; s < kSlots; ++s) state[s] = slots[s][c];

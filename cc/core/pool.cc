@@ -17,6 +17,7 @@ struct KeptIds {
   int64_t rows[kTaskSize];
   int64_t splits[kTaskSize + 1];
   int32_t positions[kTaskSize];
+  int32_t before[kTaskSize + 1];  // for each of the task's ids, how many earlier ones are kept
   A weights[kTaskSize];
 };
 
@@ -70,8 +71,12 @@ class Pooler {
 
     if (!whole) {
       partial_tallies_[task.piece] = Count(combiner, job, 0);
-    } else if (combiner == Combiner::kSum || (!is_max && HasOneIdEach(job, bags))) {
+    } else if (combiner == Combiner::kSum) {
       if (output.divisors) std::fill_n(output.divisors + task.first_bag, bags, A(1));
+    } else if (Divides(combiner) && HasNothingToDivide(job, bags)) {
+      for (int64_t bag = 0; output.divisors && bag < bags; ++bag) {
+        output.divisors[task.first_bag + bag] = int32_t(job.splits[bag + 1] - job.splits[bag]);
+      }
     } else {
       for (int64_t bag = 0; bag < bags; ++bag) {
         Finish(task.owner, task.first_bag + bag, Count(combiner, job, bag));
@@ -131,20 +136,24 @@ class Pooler {
       const int64_t* const splits = task.piece < 0 ? feature.splits + task.first_bag : kept.splits;
       return {data, table.row_bytes(), stride, ids, feature.weights, splits, task.end};
     }
-    const Ids all = feature.ids;
-    const int64_t rows = table.rows, padding = table.padding;
+    const int64_t rows = table.rows, padding = table.padding, begin = task.begin, end = task.end;
     const bool skip = table.skip_out_of_range;
-    int64_t count = kept.splits[0] = 0;
+    // One pass over the ids and one over the bags, so that no loop's length depends on a bag's.
+    int64_t count = 0;
     bool bad = false;
-    for (int64_t bag = task.first_bag, i = task.begin; bag < task.end_bag; ++bag) {
-      for (const int64_t end = std::min(feature.splits[bag + 1], task.end); i < end; ++i) {
-        const IdKind kind = KindOf(all[i], rows, padding, skip);
-        kept.rows[count] = all[i];
-        kept.positions[count] = i;
+    feature.ids.Visit([&](const auto* all) {
+      for (int64_t i = begin; i < end; ++i) {
+        const int64_t id = all[i];
+        const IdKind kind = KindOf(id, rows, padding, skip);
+        kept.rows[count] = id, kept.positions[count] = i, kept.before[i - begin] = count;
         count += kind == IdKind::kKept;
         bad |= kind == IdKind::kBad;
       }
-      kept.splits[bag - task.first_bag + 1] = count;
+    });
+    kept.before[end - begin] = count, kept.splits[0] = 0;
+    const int64_t* const ends = feature.splits + task.first_bag + 1;
+    for (int64_t b = 0, bags = task.end_bag - task.first_bag; b < bags; ++b) {
+      kept.splits[b + 1] = kept.before[std::min(ends[b], end) - begin];
     }
     if (bad) saw_bad_id_ = true;
     for (int64_t k = 0; feature.weights && k < count; ++k) {
@@ -177,11 +186,11 @@ class Pooler {
     }
   }
 
-  // Without weights, the divisor of such a bag is 1 under every combiner.
-  static bool HasOneIdEach(const SumJob<A>& job, int64_t bags) {
-    int64_t differences = job.weights != nullptr;
-    for (int64_t b = 0; b < bags; ++b) differences |= (job.splits[b + 1] - job.splits[b]) ^ 1;
-    return !differences;
+  // Without weights, the divisor of a bag of one id or none is its count under every combiner.
+  static bool HasNothingToDivide(const SumJob<A>& job, int64_t bags) {
+    int64_t counts = 0;
+    for (int64_t b = 0; b < bags; ++b) counts |= job.splits[b + 1] - job.splits[b];
+    return !job.weights && counts <= 1;
   }
 
   static Tally<A> Count(Combiner combiner, const SumJob<A>& job, int64_t bag) {
