@@ -39,7 +39,8 @@ def unless(ok: tf.Tensor, refuse: Callable[[], list[Any]]) -> list[Any]:
     def fail() -> tf.Tensor:
         token = _failing.set(True)
         try:
-            return after(refuse(), tf.constant(0))
+            with tf.device("CPU:0"):
+                return after(refuse(), tf.constant(0))
         finally:
             _failing.reset(token)
 
@@ -47,8 +48,7 @@ def unless(ok: tf.Tensor, refuse: Callable[[], list[Any]]) -> list[Any]:
         if not ok:
             fail()
         return []
-    # Inlined, a branch that is not taken would still signal along each edge between devices.
-    return [tf.cond(ok, lambda: tf.constant(0), tf_functions.never_inlined(fail))]
+    return [tf.cond(ok, lambda: tf.constant(0), fail)]
 
 
 def require_none(bad: tf.Tensor, message: str, **values: tf.Tensor) -> list[Any]:

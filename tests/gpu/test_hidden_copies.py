@@ -70,7 +70,7 @@ def crossings_of_a_step(bag, ids, ragged=False):
     model.train_function(steps)
     with crossings() as sizes:
         model.train_function(steps)
-    return sizes
+    return [size for size in sizes if size]  # the others only say that a branch was not taken
 
 
 def test_a_step_moves_the_batch_one_check_and_a_few_sizes():
@@ -95,7 +95,15 @@ def test_no_option_moves_more_than_the_ids(options):
 def test_the_one_check_still_names_the_fault(traced):
     table = tf_embag.Table("items", 10, 2)
     layer = tf_embag.layers.EmbeddingBagCollection({"seen": table, "liked": table})
-    look_up = tf.function(layer) if traced else layer
+
+    def look_up(ids):
+        with tf.device("CPU"):  # a failure must outrank the cancellation of this device's work
+            ids = tf.nest.map_structure(tf.identity, ids, expand_composites=True)
+        outputs = layer(ids)
+        with tf.device("CPU"):
+            return tf.sin(outputs["seen"])
+
+    look_up = tf.function(look_up) if traced else look_up
     good = tf.ragged.constant([[1], [2, 3]], tf.int64)
     fault = r"Id \W*10\W* at position \W*2\W* \(bag \W*1\W*\) of feature \W+liked"
     with pytest.raises(tf.errors.InvalidArgumentError, match=fault):

@@ -25,11 +25,6 @@ def tracing_for_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
-def never_inlined(function: Callable[[], Any]) -> Callable[[], Any]:
-    """`function` as one node of the graph that calls it, placed only when it first runs."""
-    return tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
-
-
 def before_each_call(action: Callable[[], None]) -> None:
     """Runs `action` in Python before each eager call of the function that is being traced."""
 
