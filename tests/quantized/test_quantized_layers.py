@@ -219,7 +219,7 @@ def test_a_packed_table_of_odd_width_goes_in_and_survives_saving(mode, tmp_path)
 def test_a_tied_product_reads_the_floats_of_a_quantized_table(mode):
     layer = EmbeddingBag(20, 8, name="items")  # as int4, [20, 8] bytes too
     queries = tf.eye(8)
-    expected = np.array(layer.embeddings).T
+    expected = np.array(kept := layer.embeddings).T
     layer.quantize(mode)
     floats = unpack(packed := layer.get_tables()["items"], mode)
     assert packed.dtype == np.uint8
@@ -229,6 +229,8 @@ def test_a_tied_product_reads_the_floats_of_a_quantized_table(mode):
     for product in (
         lambda: tf.matmul(queries, layer.embeddings, transpose_b=True),
         lambda: keras.ops.matmul(queries, keras.ops.transpose(layer.embeddings)),
+        lambda: tf.matmul(queries, kept, transpose_b=True),
+        lambda: keras.ops.matmul(queries, keras.ops.transpose(kept)),
     ):
         np.testing.assert_allclose([product(), tf.function(product)()], [floats.T] * 2, atol=1e-7)
     with pytest.raises(ValueError, match="'items' is quantized"):

@@ -165,8 +165,10 @@ def test_an_assignment_in_a_traced_function_changes_every_row():
     ],
     ids=["set_tables", "set_weights", "quantize", "tf.train.Checkpoint"],
 )
-def test_overwriting_a_table_changes_every_row(write, tmp_path):
-    layer = built(trainable=False)
+@pytest.mark.parametrize("shards", [1, 2])
+def test_overwriting_a_table_changes_every_row(write, shards, tmp_path):
+    with splitting_tables(shards):
+        layer = built(trainable=False)
     reader = watch(layer)
     write(layer, tmp_path)
     assert reader.take() is None

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
 
-from tf_embag._internals import keras_layers
+from tf_embag._internals import keras_layers, tf_variables
 
 
 def unwrap(value: Any) -> Any:
@@ -22,8 +22,9 @@ def unwrap(value: Any) -> Any:
 
 
 def restores_are_reported() -> bool:
-    """Whether checkpoints still restore a weight through the method that `on_restore` hangs on."""
-    return hasattr(keras.Variable, "_restore_from_tensors")
+    """Whether checkpoints still restore through the methods that `on_restore` hangs on."""
+    sharded = hasattr(tf_variables.ShardedVariable, "_gather_saveables_for_checkpoint")
+    return sharded and hasattr(keras.Variable, "_restore_from_tensors")
 
 
 class AdoptingWeight(keras.Variable):

@@ -11,6 +11,26 @@ from tensorflow.python.ops import resource_variable_ops
 __all__ = ["ShardedVariable"]
 
 
+class ReportingShardedVariable(ShardedVariable):
+    def on_restore(self) -> None:
+        """A `tf.train.Checkpoint` has written a shard."""
+
+    def _gather_saveables_for_checkpoint(self) -> dict[str, Any]:
+        ((key, make),) = super()._gather_saveables_for_checkpoint().items()
+        return {key: lambda name=self.name: list(map(self._reporting, make(name)))}
+
+    def _reporting(self, saveable: Any) -> Any:
+        restore = saveable.restore
+
+        def restore_and_report(*args: Any, **kwargs: Any) -> Any:
+            restored = restore(*args, **kwargs)
+            self.on_restore()
+            return restored
+
+        saveable.restore = restore_and_report
+        return saveable
+
+
 def scratch_variable(value: Any) -> tf.Variable:
     """An int64 variable that, unlike a `tf.Variable`, any trace of a function may make."""
     with tf.init_scope():

@@ -31,6 +31,13 @@ class TableWeight(keras_weights.AdoptingWeight):
         if (store := store_of(self)) is not None:
             store.changes.note_assignment()
 
+    def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
+        # A layer that is tied to the table may still hold the weight that `quantize` has emptied.
+        store = store_of(self)
+        if store is None or not store.quantized or self.dtype == "uint8" or len(store.weights) > 1:
+            return super().__tf_tensor__(dtype, name)
+        return tf.convert_to_tensor(tf.cast(store.embeddings.value, self.dtype), dtype, name=name)
+
     # Keras's optimizers write to the variable behind a weight, and then ask for its constraint.
     @keras.Variable.constraint.getter
     def constraint(self) -> Any:
@@ -40,7 +47,7 @@ class TableWeight(keras_weights.AdoptingWeight):
         return store.on_other_optimizer() or super().constraint
 
 
-class ShardedTable(tf_variables.ShardedVariable):
+class ShardedTable(tf_variables.ReportingShardedVariable):
     """All of a table's shards as one variable, which is frozen and assigned as a weight is."""
 
     def __init__(self, store: Store, name: str) -> None:
@@ -57,8 +64,11 @@ class ShardedTable(tf_variables.ShardedVariable):
 
     def assign(self, *args: Any, **kwargs: Any) -> Any:
         assigned = super().assign(*args, **kwargs)
-        self._store.changes.note_assignment()
+        self.on_restore()
         return assigned
+
+    def on_restore(self) -> None:
+        self._store.changes.note_assignment()
 
 
 class UnpackedTable(keras_weights.AdoptingWeight):
