@@ -74,3 +74,16 @@ def test_no_gradient_reaches_another_keys_row_while_workers_overlap():
     assert not (rows * (1 - np.eye(4)[keys % 4])).any()
     assert rows.any(1).sum() == stats["held"] == 24
     assert (stats["steps"], stats["admitted"] - stats["evicted"]) == (300, 24)
+
+
+def test_keys_go_in_and_out_of_the_servers():
+    job, other = KeyedJob(40, STRATEGY.scope()), KeyedJob(40, STRATEGY.scope())
+    keys = np.arange(1000, 1040)
+    vectors = np.outer(keys, np.ones(job.layer.embeddings["items"].shape[1]))
+    job.key_map.assign(keys, vectors)  # every row, so the shards' bounds must move
+    other.model.set_weights(job.model.get_weights())
+    other.key_map.admitting = False
+    found, rows = train_in_order(other, STEPS[:2]).key_map.items()
+    np.testing.assert_equal((np.sort(found), rows[np.argsort(found)]), (keys, vectors))
+    facts = tf_embag.summary(other.model)["items"]
+    assert (facts["device"].count("/job:ps"), facts["update"]) == (2, "fused")

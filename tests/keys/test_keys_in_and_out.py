@@ -169,3 +169,14 @@ def test_calls_without_a_gradient_and_long_steps_are_not_refused():
         for _ in range(120):
             function()
     assert (held(layer, range(3)), layer.key_map.stats()["steps"]) == ({1, 2}, 1)
+
+
+def test_assign_and_set_weights_reach_every_replica(mirrored):
+    with mirrored.scope():
+        layer, other = built(), built()
+        SGD(momentum=0.5).build(other.trainable_weights)
+    layer.key_map.assign([3, 4], vectors_for([3, 4]))
+    other.set_weights(layer.get_weights())
+    for one in (layer, other):
+        read = tf.function(lambda bag=one: mirrored.run(lambda: bag(tf.constant([3, 4]))))
+        np.testing.assert_array_equal(read().values, [vectors_for([3, 4])] * 2)
