@@ -3,7 +3,7 @@
     python benchmarks/distributed.py [--workload uniform] [--servers 2]
 
 A worker and the servers run as local processes. Both runners take the same Adagrad steps, in
-turns. Bytes are all that the loopback interface carried, so nothing else should be using it.
+turns. They have a network of their own, and the bytes are all that it carried.
 """
 
 import argparse
@@ -24,6 +24,7 @@ from workloads import WORKLOADS, Workload
 import tf_embag
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
+import private_network
 from local_cluster import LocalCluster, connect, leave
 
 # Equal rows, since TensorFlow deals ids to shards in another order and the losses must agree.
@@ -146,6 +147,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.servers < 2 or arguments.rounds < 1:
         parser.error("it takes at least 2 servers and 1 round")
+    if not private_network.enter():
+        sys.exit("Anyone could reach the servers, since `unshare --net` gives no private network.")
     with LocalCluster(workers=1, servers=arguments.servers) as cluster:
         results = race(cluster, WORKLOADS[arguments.workload], arguments.rounds)
     print(f"{arguments.workload}, {arguments.servers} servers, {tf_embag.runtime().backend}")

@@ -6,6 +6,7 @@ The models take turns, a few steps at a time, in one process.
 from __future__ import annotations
 
 import argparse
+import itertools
 import statistics
 import time
 from typing import Any
@@ -61,7 +62,7 @@ def trainer(w: Workload, kind: str) -> Any:
     def step_ms() -> float:
         ends.clear()
         model.fit(data, steps_per_epoch=2 * BATCHES, shuffle=False, verbose=0, callbacks=[Clock()])
-        return statistics.median(b - a for a, b in zip(ends, ends[1:], strict=False)) * 1e3
+        return statistics.median(b - a for a, b in itertools.pairwise(ends)) * 1e3
 
     step_ms()  # traces the step, and admits the keys
     return step_ms

@@ -68,6 +68,7 @@ struct UpdateJob {
   A* slots[kMaxSlots];
   int64_t slot_width;  // the table's, or 1 for row-wise state
   Settings<A> settings;
+  bool every_row;   // even those whose gradient is zero
   bool round_sums;  // to the table's type first, as the gradient op's output would be
   uint32_t seed;
   int64_t step;

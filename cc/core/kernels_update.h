@@ -30,7 +30,7 @@ EMBAG_INLINE void PrefetchRow(const UpdateJob<A>& job, int64_t row) {
 // Whether the row is touched. Only then does its gradient take that of row_l2.
 template <typename T, typename A>
 EMBAG_INLINE bool Touch(const UpdateJob<A>& job, int64_t row, A* __restrict gradient) {
-  if (AllZero(gradient, job.width)) return false;
+  if (AllZero(gradient, job.width) && !job.every_row) return false;
   if (job.settings.penalty == 0) return true;
   const T* __restrict const w = reinterpret_cast<T*>(job.table) + row * job.width;
   for (int64_t c = 0; c < job.width; ++c) {

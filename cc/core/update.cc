@@ -19,7 +19,7 @@ class RowMover {
     std::copy_n(state.slots, kMaxSlots, job_.slots);
     job_.slot_width = state.slot_width, job_.round_sums = state.round_sums;
     job_.settings = step.settings, job_.seed = step.seed, job_.step = step.number;
-    job_.first_row = state.first_row;
+    job_.first_row = state.first_row, job_.every_row = step.every_row;
     job_.rows_ahead = RowsAhead(table.row_bytes() + slot_bytes);
   }
 

@@ -14,6 +14,7 @@ struct Step {
   Settings<A> settings;
   int64_t number = 0;  // with the seed, it keys stochastic rounding
   uint32_t seed = 0;
+  bool every_row = false;  // a row moves even if its gradient is zero, as for a dense gradient
 };
 
 // What the step needs for one table, beyond the Table.

@@ -269,13 +269,15 @@ REGISTER_OP("EmbagDirectWeightsGrad")
 
 // EmbagDirectTableGrad and an optimizer's step in one, for the tables that `selected` names.
 // `window` is empty, or holds the `begin` and `size` of a Slice. The one upstream is then the
-// matrix that would have been sliced, and is read in place.
+// matrix that would have been sliced, and is read in place. With `every_row`, a row that an id
+// names moves even if its gradient is zero.
 REGISTER_OP("EmbagDirectUpdate")
     .Input("tables: M * resource")
     .Input("slots: S * resource")
     .EMBAG_DIRECT_FEATURES.EMBAG_DIRECT_UPSTREAMS.Input("window: W * int32")
     .Attr("W: int >= 0")
     .EMBAG_STEP.Attr("selected: list(int)")
+    .Attr("every_row: bool = false")
     .SetShapeFn(NoOutputs);
 
 }  // namespace

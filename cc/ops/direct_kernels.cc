@@ -211,6 +211,7 @@ struct DirectUpdateCall {
   absl::Status Init(OpKernelConstruction* c) {
     TF_RETURN_IF_ERROR(direct.Init(c));
     TF_RETURN_IF_ERROR(ReadSelectedTables(c, direct, &selected));
+    TF_RETURN_IF_ERROR(c->GetAttr("every_row", &every_row));
     std::vector<std::string> names;
     for (const int t : selected) names.push_back(direct.tables().name(t));
     return step.Init(c, std::move(names));
@@ -219,6 +220,7 @@ struct DirectUpdateCall {
   DirectArguments direct;
   StepArguments step;
   std::vector<int> selected;
+  bool every_row;
 };
 
 template <typename A>
@@ -231,6 +233,7 @@ absl::Status UpdateTables(const DirectUpdateCall& call, OpKernelContext* c) {
   Batch<A> batch = SelectTables(read->batch, call.selected, &a.upstreams);
   LockedInputs variables(c, LockedInputs::kWrite);
   TF_RETURN_IF_ERROR(call.step.Read(c, &variables, CopyOnHost{c}, &a));
+  a.step.every_row = call.every_row;
   for (size_t t = 0; t < batch.tables.size(); ++t) {
     Table& table = batch.tables[t];
     const Table& variable = a.batch.tables[t];

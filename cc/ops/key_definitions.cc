@@ -56,11 +56,9 @@ REGISTER_OP("EmbagAdmitKeys")
     .Attr("with_gradient: bool")
     .SetShapeFn(UnknownShape);
 
-// With the name of a `trained_table`, it also counts as a lookup for a gradient.
 REGISTER_OP("EmbagPlaceKeys")
     .EMBAG_MAP.Input("rows: int64")
     .Input("new_entries: int64")
-    .Attr("trained_table: string = ''")
     .SetShapeFn(NoOutputs);
 
 REGISTER_OP("EmbagUnlinkKeys")
@@ -111,6 +109,47 @@ REGISTER_OP("EmbagWriteRows")
     .Input("values: Tvalues")
     .Attr("N: int >= 1")
     .Attr("Tvalues: list({float, double, half, bfloat16, uint8})")
+    .SetShapeFn(NoOutputs);
+
+// The next five do what the ops above do, for M tables in one call, so that a training step does
+// not grow with their number. `maps` holds EMBAG_MAP for each. Each shares the kernel of the op for
+// one.
+#define EMBAG_MAPS Input("maps: V * resource").Attr("V: int >= 1").Attr("M: int >= 1")
+
+REGISTER_OP("EmbagDrawRowLists")
+    .Input("samples: M * resource")
+    .Input("entries: M * int64")
+    .Output("values: Tvalues")
+    .Attr("M: int >= 1")
+    .Attr("Tvalues: list({float, double, half, bfloat16})")
+    .SetShapeFn(UnknownShape);
+
+REGISTER_OP("EmbagWriteRowLists")
+    .Input("variables: N * resource")
+    .Input("rows: N * int64")
+    .Input("values: Tvalues")
+    .Attr("N: int >= 1")
+    .Attr("Tvalues: list({float, double, half, bfloat16, uint8})")
+    .SetShapeFn(NoOutputs);
+
+// `trained_tables` names those whose lookup is for a gradient, and is "" for the others.
+REGISTER_OP("EmbagPlaceKeyLists")
+    .EMBAG_MAPS.Input("rows: M * int64")
+    .Input("new_entries: M * int64")
+    .Attr("trained_tables: list(string)")
+    .SetShapeFn(NoOutputs);
+
+REGISTER_OP("EmbagBeginUpdates")
+    .EMBAG_MAPS.Input("trainer: int64")
+    .Output("fresh_rows: M * int64")
+    .Output("abandoned_rows: M * int64")
+    .Output("versions: M * int64")
+    .SetShapeFn(UnknownShape);
+
+REGISTER_OP("EmbagEndSteps")
+    .EMBAG_MAPS.Input("abandoned_rows: M * int64")
+    .Input("versions: M * int64")
+    .Input("trainer: int64")
     .SetShapeFn(NoOutputs);
 
 // The variables' values at one instant. Nothing is copied unless a variable is then written.

@@ -256,37 +256,64 @@ struct NoAttributes {
 };
 
 // Runs an op on the one map that its first inputs hold.
-template <absl::Status (*kRun)(KeyMap&, int64_t rows, OpKernelContext*),
-          LockedInputs::Access kAccess = LockedInputs::kWrite>
+template <absl::Status (*kRun)(KeyMap&, int64_t rows, OpKernelContext*)>
 absl::Status OnMap(const NoAttributes&, OpKernelContext* c) {
-  LockedMaps maps(c, kAccess);
+  LockedMaps maps(c, LockedInputs::kWrite);
   TF_RETURN_IF_ERROR(maps.Lock(1));
   KeyMap map(maps[0]);
   return kRun(map, maps[0].rows, c);
 }
 
-struct PlaceCall {
-  absl::Status Init(OpKernelConstruction* c) { return c->GetAttr("trained_table", &trained_table); }
+// An op on M maps, or on one if it has no such attribute.
+struct MapsCall {
+  absl::Status Init(OpKernelConstruction* c) {
+    if (!c->HasAttr("M")) return absl::OkStatus();
+    int variables;
+    TF_RETURN_IF_ERROR(c->GetAttr("M", &count));
+    TF_RETURN_IF_ERROR(c->GetAttr("V", &variables));
+    if (variables == count * kMapVariables) return absl::OkStatus();
+    return Invalid("maps must hold ", kMapVariables, " variables for each of M maps.");
+  }
 
-  std::string trained_table;
+  // Entry `map` of a list of inputs, counted from the first list after the maps.
+  const Tensor& Input(OpKernelContext* c, int list, int map) const {
+    return c->input((kMapVariables + list) * count + map);
+  }
+
+  int count = 1;
+};
+
+struct PlaceCall : MapsCall {
+  absl::Status Init(OpKernelConstruction* c) {
+    TF_RETURN_IF_ERROR(MapsCall::Init(c));
+    if (!c->HasAttr("trained_tables")) return absl::OkStatus();
+    return ReadList(c, "trained_tables", count, &trained_tables);
+  }
+
+  std::vector<std::string> trained_tables = {""};
 };
 
 absl::Status Place(const PlaceCall& call, OpKernelContext* c) {
   LockedMaps maps(c, LockedInputs::kWrite);
-  TF_RETURN_IF_ERROR(maps.Lock(1));
-  KeyMap map(maps[0]);
-  const Tensor &rows = c->input(kMapVariables), &entries = c->input(kMapVariables + 1);
-  TF_RETURN_IF_ERROR(CheckRows(rows, maps[0].rows));
-  TF_RETURN_IF_ERROR(CheckEntries(entries));
-  if (entries.dim_size(0) != rows.NumElements()) return Invalid("Give one entry for each row.");
-  map.Place(Numbers(rows), static_cast<const KeyEntry*>(entries.data()), rows.NumElements());
-  const int64_t lookups = call.trained_table.empty() ? 0 : map.CountLookup();
-  if (!lookups) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      Text("Table '", call.trained_table, "' has keys=Keys(...), and has had ", lookups,
-           " training lookups under a gradient tape without an update that ends their step, so it "
-           "can evict no key. Train it with an optimizer from tf_embag.optimizers. If one step "
-           "has that many lookups, call optimizer.build(model.trainable_variables) first."));
+  TF_RETURN_IF_ERROR(maps.Lock(call.count));
+  for (int m = 0; m < call.count; ++m) {
+    KeyMap map(maps[m]);
+    const Tensor &rows = call.Input(c, 0, m), &entries = call.Input(c, 1, m);
+    TF_RETURN_IF_ERROR(CheckRows(rows, maps[m].rows));
+    TF_RETURN_IF_ERROR(CheckEntries(entries));
+    if (entries.dim_size(0) != rows.NumElements()) return Invalid("Give one entry for each row.");
+    map.Place(Numbers(rows), static_cast<const KeyEntry*>(entries.data()), rows.NumElements());
+  }
+  for (int m = 0; m < call.count; ++m) {
+    const int64_t lookups = call.trained_tables[m].empty() ? 0 : KeyMap(maps[m]).CountLookup();
+    if (!lookups) continue;
+    return absl::FailedPreconditionError(
+        Text("Table '", call.trained_tables[m], "' has keys=Keys(...), and has had ", lookups,
+             " training lookups under a gradient tape without an update that ends their step, so "
+             "it can evict no key. Train it with an optimizer from tf_embag.optimizers. If one "
+             "step has that many lookups, call optimizer.build(model.trainable_variables) first."));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Unlink(KeyMap& map, int64_t, OpKernelContext* c) {
@@ -307,22 +334,32 @@ absl::Status ReleaseRows(KeyMap& map, int64_t table_rows, OpKernelContext* c) {
   return absl::OkStatus();
 }
 
-absl::Status BeginUpdate(KeyMap& map, int64_t, OpKernelContext* c) {
+absl::Status BeginUpdate(const MapsCall& call, OpKernelContext* c) {
   int trainer;
+  LockedMaps maps(c, LockedInputs::kRead);
   TF_RETURN_IF_ERROR(ReadTrainer(c, &trainer));
-  TF_RETURN_IF_ERROR(Output(c, 0, map.FreshRows()));
-  TF_RETURN_IF_ERROR(Output(c, 1, map.AbandonedRows(trainer)));
-  return Output(c, 2, {}, &map.header().version);
+  TF_RETURN_IF_ERROR(maps.Lock(call.count));
+  for (int m = 0; m < call.count; ++m) {
+    const KeyMap map(maps[m]);
+    TF_RETURN_IF_ERROR(Output(c, m, map.FreshRows()));
+    TF_RETURN_IF_ERROR(Output(c, call.count + m, map.AbandonedRows(trainer)));
+    TF_RETURN_IF_ERROR(Output(c, 2 * call.count + m, {}, &map.header().version));
+  }
+  return absl::OkStatus();
 }
 
-absl::Status EndStep(KeyMap& map, int64_t table_rows, OpKernelContext* c) {
+absl::Status EndStep(const MapsCall& call, OpKernelContext* c) {
   int trainer;
-  int64_t version;
-  const Tensor& abandoned = c->input(kMapVariables);
+  LockedMaps maps(c, LockedInputs::kWrite);
   TF_RETURN_IF_ERROR(ReadTrainer(c, &trainer));
-  TF_RETURN_IF_ERROR(ReadNumber(c, "version", &version));
-  TF_RETURN_IF_ERROR(CheckRows(abandoned, table_rows));
-  map.EndStep(trainer, version, Numbers(abandoned), abandoned.NumElements());
+  TF_RETURN_IF_ERROR(maps.Lock(call.count));
+  for (int m = 0; m < call.count; ++m) {
+    const Tensor &abandoned = call.Input(c, 0, m), &version = call.Input(c, 1, m);
+    if (version.NumElements() != 1) return Invalid("version must be one number.");
+    TF_RETURN_IF_ERROR(CheckRows(abandoned, maps[m].rows));
+    KeyMap(maps[m]).EndStep(trainer, Numbers(version)[0], Numbers(abandoned),
+                            abandoned.NumElements());
+  }
   return absl::OkStatus();
 }
 
@@ -347,15 +384,23 @@ ValueRows RowsOf(const Tensor& tensor) {
 }
 
 absl::Status Draw(const NoAttributes&, OpKernelContext* c) {
-  const Tensor &samples = c->input(0), &entries = c->input(1);
-  TF_RETURN_IF_ERROR(CheckEntries(entries));
-  if (samples.dims() != 2 || !samples.NumElements()) {
-    return Invalid("samples must be [rows, width]; got ", samples.shape().DebugString(), ".");
+  const int count = c->num_outputs();
+  if (c->num_inputs() != 2 * count) return Invalid("Give a type for each table.");
+  LockedInputs all_samples(c, LockedInputs::kRead);
+  TF_RETURN_IF_ERROR(all_samples.Lock(count));
+  for (int t = 0; t < count; ++t) {
+    const Tensor &samples = all_samples[t], &entries = c->input(count + t);
+    TF_RETURN_IF_ERROR(CheckEntries(entries));
+    if (samples.dims() != 2 || !samples.NumElements() ||
+        samples.dtype() != c->expected_output_dtype(t)) {
+      return Invalid("samples must be [rows, width] of the type of the values; got ",
+                     samples.DebugString(0), ".");
+    }
+    void* rows;
+    TF_RETURN_IF_ERROR(MakeOutput(c, t, {entries.dim_size(0), samples.dim_size(1)}, &rows));
+    DrawRows(RowsOf(samples), static_cast<const KeyEntry*>(entries.data()),
+             RowsOf(*c->mutable_output(t)), ThreadsOf(c));
   }
-  void* rows;
-  TF_RETURN_IF_ERROR(MakeOutput(c, 0, {entries.dim_size(0), samples.dim_size(1)}, &rows));
-  DrawRows(RowsOf(samples), static_cast<const KeyEntry*>(entries.data()),
-           RowsOf(*c->mutable_output(0)), ThreadsOf(c));
   return absl::OkStatus();
 }
 
@@ -363,26 +408,35 @@ absl::Status Write(const NoAttributes&, OpKernelContext* c) {
   OpInputList handles, values;
   TF_RETURN_IF_ERROR(c->input_list("variables", &handles));
   TF_RETURN_IF_ERROR(c->input_list("values", &values));
-  if (handles.size() != values.size()) return Invalid("Give values for each variable.");
-  const Tensor& rows = c->input(handles.size());
-  const int64_t count = rows.NumElements();
-  if (!count) return absl::OkStatus();
+  const int count = handles.size();
+  if (values.size() != count) return Invalid("Give values for each variable.");
+  const bool share_rows = c->num_inputs() == 2 * count + 1;
+  const auto rows_of = [&](int i) -> const Tensor& {
+    return c->input(count + (share_rows ? 0 : i));
+  };
+  int64_t all_rows = 0;
+  for (int i = 0; i < count; ++i) all_rows += rows_of(i).NumElements();
+  if (!all_rows) return absl::OkStatus();
   LockedInputs variables(c, LockedInputs::kWrite);
-  TF_RETURN_IF_ERROR(variables.Lock(handles.size()));
-  for (int i = 0; i < values.size(); ++i) {
+  TF_RETURN_IF_ERROR(variables.Lock(count));
+  for (int i = 0; i < count; ++i) {
     const Tensor &to = variables[i], &from = values[i];
+    const int64_t rows = rows_of(i).NumElements();
+    if (!rows) continue;
     const bool fits = to.dims() && from.dims() && to.dtype() == from.dtype() &&
                       RowsOf(to).width == RowsOf(from).width &&
-                      (from.dim_size(0) == count || from.dim_size(0) == 1);
+                      (from.dim_size(0) == rows || from.dim_size(0) == 1);
     if (!fits) {
-      return Invalid(from.DebugString(0), " is not ", count, " rows, or one, of ",
-                     to.DebugString(0), ".");
+      return Invalid(from.DebugString(0), " is not ", rows, " rows, or one, of ", to.DebugString(0),
+                     ".");
     }
-    TF_RETURN_IF_ERROR(CheckRows(rows, to.dim_size(0)));
+    TF_RETURN_IF_ERROR(CheckRows(rows_of(i), to.dim_size(0)));
   }
   TF_RETURN_IF_ERROR(variables.Unshare(CopyOnHost{c}));
-  for (int i = 0; i < values.size(); ++i) {
-    WriteRows(RowsOf(variables[i]), Numbers(rows), count, RowsOf(values[i]), ThreadsOf(c));
+  for (int i = 0; i < count; ++i) {
+    if (!rows_of(i).NumElements()) continue;
+    WriteRows(RowsOf(variables[i]), Numbers(rows_of(i)), rows_of(i).NumElements(),
+              RowsOf(values[i]), ThreadsOf(c));
   }
   return absl::OkStatus();
 }
@@ -412,14 +466,19 @@ EMBAG_ON_CPU("EmbagFindKeys", KeysCall, Find);
 EMBAG_ON_CPU("EmbagKeyVersions", NoAttributes, Versions);
 EMBAG_ON_CPU("EmbagAdmitKeys", AdmitCall, Admit);
 EMBAG_ON_CPU("EmbagPlaceKeys", PlaceCall, Place);
+EMBAG_ON_CPU("EmbagPlaceKeyLists", PlaceCall, Place);
 EMBAG_ON_CPU("EmbagUnlinkKeys", NoAttributes, OnMap<Unlink>);
 EMBAG_ON_CPU("EmbagUnlinkIdleKeys", NoAttributes, OnMap<UnlinkIdle>);
 EMBAG_ON_CPU("EmbagReleaseRows", NoAttributes, OnMap<ReleaseRows>);
-EMBAG_ON_CPU("EmbagBeginUpdate", NoAttributes, OnMap<BeginUpdate, LockedInputs::kRead>);
-EMBAG_ON_CPU("EmbagEndStep", NoAttributes, OnMap<EndStep>);
+EMBAG_ON_CPU("EmbagBeginUpdate", MapsCall, BeginUpdate);
+EMBAG_ON_CPU("EmbagBeginUpdates", MapsCall, BeginUpdate);
+EMBAG_ON_CPU("EmbagEndStep", MapsCall, EndStep);
+EMBAG_ON_CPU("EmbagEndSteps", MapsCall, EndStep);
 EMBAG_ON_CPU("EmbagTrainer", NoAttributes, Trainer);
 EMBAG_ON_CPU("EmbagDrawRows", NoAttributes, Draw);
+EMBAG_ON_CPU("EmbagDrawRowLists", NoAttributes, Draw);
 EMBAG_ON_CPU("EmbagWriteRows", NoAttributes, Write);
+EMBAG_ON_CPU("EmbagWriteRowLists", NoAttributes, Write);
 EMBAG_ON_CPU("EmbagSnapshot", NoAttributes, Snapshot);
 
 }  // namespace

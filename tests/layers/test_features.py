@@ -197,3 +197,21 @@ def test_a_bad_option_is_named(options, named):
 def test_a_feature_takes_its_tables_combiner_by_default():
     assert Feature(Table("t", 6, 2, combiner="max")).combiner == "max"
     assert Feature(Table("t", 6, 2, combiner="max"), combiner=None).combiner is None
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("rule", ["Adam", "RowwiseAdagrad", "Ftrl"])
+def test_the_op_moves_every_position_weight_as_keras_does(rule):
+    def trained():
+        table = Table("t", 6, 2, combiner="sum")
+        layer = layer_of({"f": Feature(table, max_length=3, position_weights=True)})
+        optimizer = getattr(optimizers, rule)(0.1, weight_decay=0.5)
+        for bags in ([[1, 2, 3]], [[4], [5]]):  # the second leaves two positions unused
+            with tf.GradientTape() as tape:
+                output = layer({"f": ragged(bags)})["f"]
+            optimizer.apply(tape.gradient(output, layer.trainable_weights), layer.trainable_weights)
+        return layer.position_weights["f"].numpy()
+
+    with tf_embag.backend("portable"):
+        expected = trained()
+    assert_close(trained(), expected)

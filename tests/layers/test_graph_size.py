@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from batches import keras_input, op_types, ragged, with_values
 
-from tf_embag import Feature, Table, optimizers
+from tf_embag import Feature, Keys, Table, optimizers
 from tf_embag.layers import EmbeddingBagCollection
 
 pytestmark = pytest.mark.native
@@ -70,6 +70,31 @@ def test_a_feature_of_a_dict_adds_at_most_four_nodes(form, concatenate, weighted
             x if x is None else dict.fromkeys(layer.features, x) for x in (ids, weights, offsets)
         ]
         return step_nodes(layer, *parts)
+
+    assert growth(nodes_for) <= 4
+
+
+KINDS = {
+    "sequence": ({}, {"combiner": None, "max_length": 3}),
+    "last of a sequence": ({}, {"combiner": None, "max_length": 3, "keep": "last"}),
+    "position weights": ({}, {"max_length": 3, "position_weights": True}),
+    "hashed strings": ({"keys": "hash"}, {}),
+    "strings with Keys": ({"keys": Keys(min_count=2)}, {}),
+}
+
+
+@pytest.mark.parametrize("form", ["dense", "ragged", "sparse"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_feature_of_any_kind_with_a_table_of_its_own_adds_at_most_four_nodes(kind, form):
+    of_table, of_feature = KINDS[kind]
+    ids = FORMS[form]
+    if of_table:
+        ids = with_values(ids, tf.strings.as_string(tf.reshape(getattr(ids, "values", ids), [-1])))
+
+    def nodes_for(count):
+        names = [f"f{i}" for i in range(count)]
+        features = {name: Feature(Table(name, 6, 2, **of_table), **of_feature) for name in names}
+        return step_nodes(EmbeddingBagCollection(features), dict.fromkeys(names, ids))
 
     assert growth(nodes_for) <= 4
 

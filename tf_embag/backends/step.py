@@ -18,6 +18,7 @@ class Step:
     number: tf.Tensor  # int64; with the seed, it keys stochastic rounding
     seed: int
     penalizes: bool = False  # whether the settings end with twice `row_l2`
+    every_row: bool = False  # whether a row moves even if its slice is zero; on a CPU's op only
 
 
 @dataclass(frozen=True, eq=False)

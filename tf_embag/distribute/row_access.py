@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -17,23 +17,33 @@ _BLOCK_BYTES = 2**25
 _PIECE_BYTES = 2**26  # far below the 2 GiB that one message can carry
 
 
-def write_rows(writes: Sequence[tuple[Any, tf.Tensor]], rows: tf.Tensor) -> list[Any]:
-    """Writes the same distinct rows of every copy of each variable. One row may serve for all.
+class Write(NamedTuple):
+    """Distinct rows of a variable, and their values. One row of values may serve for all."""
 
-    Returns the ops that later work must wait for.
-    """
-    by_device: dict[str, list[tuple[Any, tf.Tensor]]] = {}
-    for variable, values in writes:
-        for copy in replicas.copies_of(variable):
-            by_device.setdefault(copy.device, []).append((copy, values))
+    variable: Any
+    rows: tf.Tensor
+    values: tf.Tensor
+
+
+def write_rows(writes: Sequence[tuple[Any, tf.Tensor]], rows: tf.Tensor) -> list[Any]:
+    """`write_each`, where all the variables get the same rows."""
+    return write_each([Write(variable, rows, values) for variable, values in writes])
+
+
+def write_each(writes: Sequence[Write]) -> list[Any]:
+    """Writes every copy of each variable. Returns the ops that later work must wait for."""
+    by_device: dict[str, list[Write]] = {}
+    for write in writes:
+        for copy in replicas.copies_of(write.variable):
+            by_device.setdefault(copy.device, []).append(write._replace(variable=copy))
     done = []
     for device, own in by_device.items():
         with tf.device(device):
             if tf.DeviceSpec.from_string(device).device_type == "CPU" and not library.PROBLEM:
-                handles = [copy.handle for copy, _ in own]
-                done.append(library.ops().embag_write_rows(handles, rows, [x for _, x in own]))
+                copies, *lists = map(list, zip(*own, strict=True))
+                done.append(library.ops().embag_write_row_lists([x.handle for x in copies], *lists))
                 continue
-            for copy, values in own:
+            for copy, rows, values in own:
                 shape = tf.concat([tf.shape(rows), tf.shape(values)[1:]], 0)
                 done.append(scatter_rows(copy, rows, tf.broadcast_to(values, shape)))
     return [op for op in done if op is not None]

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf_embag._arguments import check_choice, check_count
 from tf_embag.backends import library
 from tf_embag.backends.choice import is_native
+from tf_embag.distribute import row_access
 from tf_embag.ids.conversion import map_values, values_of
 from tf_embag.ids.id_tensor import IdTensor
 from tf_embag.ids.limits import NO_ID
@@ -343,7 +344,7 @@ class KeyMap:
                 rows = unlink(*handles, argument)
                 try:
                     if self._rows is not None:
-                        self._rows.wipe(i, rows)
+                        row_access.write_each(self._rows.wiping(i, rows))
                 finally:
                     library.ops().embag_release_rows(*handles, rows)
             removed += rows.shape[0]

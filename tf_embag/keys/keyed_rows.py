@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_embag.distribute import row_access, shards
+from tf_embag.distribute.row_access import Write
 from tf_embag.distribute.rows import Rows
 
 
@@ -46,21 +47,22 @@ class KeyedRows:
         chosen = list(self.slots) if optimizers is None else optimizers
         return [slot for x in chosen for (i, _), slot in self.slots[x].items() if i == shard]
 
-    def begin_training(self, shard: int, rows: tf.Tensor) -> None:
+    def first_state(self, shard: int, rows: tf.Tensor) -> list[Write]:
         """Gives rows that the running step has admitted the optimizer state of a new table."""
-        self._reset(shard, rows, [slot for slot in self.slots_of(shard) if not slot.pending])
+        return self._reset(shard, rows, [slot for slot in self.slots_of(shard) if not slot.pending])
 
     def forget(self, rows: np.ndarray, optimizers: Sequence[Any] | None = None) -> None:
         """The same between steps, for rows of the whole table. Pending gradients go too."""
         for i, variable in enumerate(self.store.variables):
             own = rows - shards.place(variable).first_row
             own = own[(own >= 0) & (own < variable.shape[0])]
-            self._reset(i, tf.constant(own, tf.int64), self.slots_of(i, optimizers))
+            writes = self._reset(i, tf.constant(own, tf.int64), self.slots_of(i, optimizers))
+            row_access.write_each(writes)
 
-    def wipe(self, shard: int, rows: tf.Tensor) -> list[Any]:
-        """Leaves nothing of removed keys. Returns the ops that later work must wait for."""
-        slots = [_filled(x.variable, x.first_value or 0) for x in self.slots_of(shard)]
-        return row_access.write_rows([_filled(self.store.variables[shard], 0), *slots], rows)
+    def wiping(self, shard: int, rows: tf.Tensor) -> list[Write]:
+        """Leaves nothing of removed keys."""
+        slots = [_filled(x.variable, rows, x.first_value or 0) for x in self.slots_of(shard)]
+        return [_filled(self.store.variables[shard], rows, 0), *slots]
 
     def move_values(self, old_rows: np.ndarray) -> None:
         row_access.move_rows(self.store.variables, old_rows)
@@ -72,18 +74,17 @@ class KeyedRows:
         for variables in named.values():
             row_access.move_rows(variables, old_rows)
 
-    def _reset(self, shard: int, rows: tf.Tensor, slots: list[Slot]) -> None:
+    def _reset(self, shard: int, rows: tf.Tensor, slots: list[Slot]) -> list[Write]:
         writes = []
         for slot in slots:
             # After `quantize`, the slots belong to a table that is gone.
             if slot.first_value is None and not self.store.quantized:
                 values = row_access.read_rows(self.store.variables[shard], rows)
-                writes.append((slot.variable, tf.cast(values, slot.variable.dtype)))
+                writes.append(Write(slot.variable, rows, tf.cast(values, slot.variable.dtype)))
             else:
-                writes.append(_filled(slot.variable, slot.first_value or 0))
-        row_access.write_rows(writes, rows)
+                writes.append(_filled(slot.variable, rows, slot.first_value or 0))
+        return writes
 
 
-def _filled(variable: Any, value: float) -> tuple[Any, tf.Tensor]:
-    """What `write_rows` takes to give all of its rows one value."""
-    return variable, tf.constant(value, variable.dtype, [1, *variable.shape[1:]])
+def _filled(variable: Any, rows: tf.Tensor, value: float) -> Write:
+    return Write(variable, rows, tf.constant(value, variable.dtype, [1, *variable.shape[1:]]))

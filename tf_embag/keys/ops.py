@@ -18,9 +18,17 @@ from tf_embag.keys.layout import KeyedTable, KeyFeature, MapVariables
 
 Rows = dict[IdTensor, tf.Tensor]  # for each tensor of keys, in the shape of its values
 
-for _op in ("EmbagFindKeys", "EmbagKeyVersions", "EmbagBeginUpdate", "EmbagSnapshot"):
+for _op in ("EmbagFindKeys", "EmbagKeyVersions", "EmbagSnapshot", "EmbagDrawRowLists"):
     tf_functions.register_read_only_op(_op)
-for _op in ("EmbagFindKeys", "EmbagAdmitKeys", "EmbagDrawRows", "EmbagSnapshot"):
+for _op in ("EmbagBeginUpdate", "EmbagBeginUpdates"):
+    tf_functions.register_read_only_op(_op)
+for _op in (
+    "EmbagFindKeys",
+    "EmbagAdmitKeys",
+    "EmbagDrawRows",
+    "EmbagDrawRowLists",
+    "EmbagSnapshot",
+):
     tf.no_gradient(_op)
 
 

@@ -20,7 +20,7 @@ from tf_embag.keys.feature_keys import FeatureKeys, KeyedFeature
 from tf_embag.keys.hashing import integer_keys
 from tf_embag.keys.key_vector import KeyVector
 from tf_embag.keys.layout import KeyedTable, MapVariables
-from tf_embag.keys.table_keys import TableKeys
+from tf_embag.keys.table_keys import TableKeys, give_rows
 
 Rows = list[tf.Tensor]  # for each of `FeatureKeys.values()`
 
@@ -145,8 +145,7 @@ class _InOneOp(_Local):
             rows, reserved = native.admit(
                 self._keyed_tables(), self.keys.features, 0, tf_gradients.gradient_may_follow()
             )
-        for keys, own in zip(self._mapped, reserved, strict=True):
-            keys.give_rows(0, *own)
+        give_rows(self._mapped, 0, reserved)
         return list(rows.values())
 
     def _keyed_tables(self) -> list[KeyedTable]:

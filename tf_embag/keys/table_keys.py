@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -76,23 +77,9 @@ class TableKeys:
             feature = KeyFeature(self.name, tensor, None, 0)
             with shard.on_device():
                 rows, (reserved,) = native.admit([self.keyed_table(i)], [feature], trainer, True)
-            self.give_rows(i, *reserved)
+            give_rows([self], i, [reserved])
             found.append(rows[tensor])
         return join(found)
-
-    def give_rows(self, shard: int, rows: tf.Tensor, entries: tf.Tensor) -> None:
-        """Draws the rows that the map has set aside, and only then lets lookups find them."""
-        own = self.key_map.shards[shard]
-        with own.on_device():
-            values = library.ops().embag_draw_rows(own.samples.read_value_no_copy(), entries)
-        written = row_access.write_rows([(self._store.variables[shard], values)], rows)
-        with own.on_device(), tf.control_dependencies(written):
-            library.ops().embag_place_keys(
-                *native.handles(own.variables),
-                rows,
-                entries,
-                trained_table=self.name if self.updates.taped else "",
-            )
 
     def check_counters(self, counters: Any) -> None:
         """Refuses a saved map whose shared rows are not this table's."""
@@ -102,3 +89,30 @@ class TableKeys:
                 f"Table '{self.name}' has oov_buckets={own}, but was saved with {saved}. Build it "
                 "as it was saved, or carry its keys over with tf_embag.warm_start."
             )
+
+
+def give_rows(
+    tables: Sequence[TableKeys], shard: int, reserved: Sequence[tuple[tf.Tensor, tf.Tensor]]
+) -> None:
+    """Draws the rows that maps on one device have set aside, and only then lets lookups find them.
+
+    `reserved` has each one's rows and their entries.
+    """
+    maps, ops = [table.key_map.shards[shard] for table in tables], library.ops()
+    rows, entries = map(list, zip(*reserved, strict=True))
+    with maps[0].on_device():
+        samples = [one.samples for one in maps]
+        values = ops.embag_draw_row_lists(
+            [one.handle for one in samples], entries, Tvalues=[one.dtype for one in samples]
+        )
+    for drawn, like in zip(values, samples, strict=True):
+        drawn.set_shape([None, like.shape[1]])
+    variables = [table.rows.store.variables[shard] for table in tables]
+    written = row_access.write_each(list(map(row_access.Write, variables, rows, values)))
+    with maps[0].on_device(), tf.control_dependencies(written):
+        ops.embag_place_key_lists(
+            native.handles(*(one.variables for one in maps)),
+            rows,
+            entries,
+            trained_tables=[table.name if table.updates.taped else "" for table in tables],
+        )

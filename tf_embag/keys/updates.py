@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_embag._internals import tf_functions
 from tf_embag.backends import library
+from tf_embag.distribute import row_access
 from tf_embag.keys import layout
 from tf_embag.keys import ops as native
 from tf_embag.keys.key_map import KeyMap
@@ -22,7 +23,7 @@ _MOST_LOOKUPS_IN_A_BATCH = 5_000
 
 class Updates:
     def __init__(self, key_map: KeyMap, rows: KeyedRows) -> None:
-        self._key_map, self._rows = key_map, rows
+        self.key_map, self.rows = key_map, rows
         # Whether some call of the layer trained: in each traced function that calls it, among the
         # eager calls since the last update (None without any), and ever.
         self._in_trace: weakref.WeakKeyDictionary[tf.Graph, bool] = weakref.WeakKeyDictionary()
@@ -40,34 +41,52 @@ class Updates:
     def expect(self, batches: int) -> None:
         """A row optimizer has been built, which ends a step after this many batches."""
         with tf.init_scope():
-            self._key_map.set_control(layout.MOST_LOOKUPS, batches * _MOST_LOOKUPS_IN_A_BATCH)
+            self.key_map.set_control(layout.MOST_LOOKUPS, batches * _MOST_LOOKUPS_IN_A_BATCH)
 
     def trainer(self) -> Any:
         """Workers that share a server each have a running step of their own."""
-        return library.ops().embag_trainer(0) if self._rows.store.placement.served else 0
+        return library.ops().embag_trainer(0) if self.rows.store.placement.served else 0
 
-    @contextlib.contextmanager
-    def ending_step(self, shard: int) -> Iterator[None]:
-        """Goes around each update of a shard."""
-        self._check_that_a_call_trained()
-        trainer, ops, own = self.trainer(), library.ops(), self._key_map.shards[shard]
-        handles = native.handles(own.variables)
-        with own.on_device():
-            fresh, abandoned, version = ops.embag_begin_update(*handles, trainer)
-        self._rows.begin_training(shard, fresh)
-        yield
-        wiped = self._rows.wipe(shard, abandoned)
-        with own.on_device(), tf.control_dependencies(wiped):
-            ops.embag_end_step(*handles, abandoned, version, trainer)
-
-    def _check_that_a_call_trained(self) -> None:
+    def check_that_a_call_trained(self) -> None:
         if graphs := tf_functions.enclosing_graphs():
             trained = self._in_trace.get(graphs[-1])
         else:
             trained, self._eagerly = self._eagerly, None
-        if not (self._ever if trained is None else trained) and self._key_map.admitting:
+        if not (self._ever if trained is None else trained) and self.key_map.admitting:
             raise ValueError(
-                f"Table '{self._rows.store.table.name}' is being trained, but its layer was not "
+                f"Table '{self.rows.store.table.name}' is being trained, but its layer was not "
                 "called with training=True, so it would admit no keys. Pass training=True, or give "
                 "your model's call method a `training` argument for fit to set."
             )
+
+
+@contextlib.contextmanager
+def ending_steps(shards: Sequence[tuple[Updates, int]]) -> Iterator[None]:
+    """Goes around an update of these shards of keyed tables. Maps on one device share their ops."""
+    by_device: dict[str, list[tuple[Updates, int]]] = {}
+    for updates, shard in shards:
+        updates.check_that_a_call_trained()
+        device = updates.key_map.shards[shard].variables.entries.device
+        by_device.setdefault(device, []).append((updates, shard))
+    with contextlib.ExitStack() as stack:
+        for own in by_device.values():
+            stack.enter_context(_ending_steps_on_device(own))
+        yield
+
+
+@contextlib.contextmanager
+def _ending_steps_on_device(shards: list[tuple[Updates, int]]) -> Iterator[None]:
+    maps = [updates.key_map.shards[shard] for updates, shard in shards]
+    handles, ops = native.handles(*(one.variables for one in maps)), library.ops()
+    trainer = shards[0][0].trainer()
+    with maps[0].on_device():
+        fresh, abandoned, versions = ops.embag_begin_updates(handles, trainer, M=len(maps))
+    resets, wipes = [], []
+    for (updates, shard), new, old in zip(shards, fresh, abandoned, strict=True):
+        resets += updates.rows.first_state(shard, new)
+        wipes += updates.rows.wiping(shard, old)
+    row_access.write_each(resets)
+    yield
+    wiped = row_access.write_each(wipes)
+    with maps[0].on_device(), tf.control_dependencies(wiped):
+        ops.embag_end_steps(handles, abandoned, versions, trainer)

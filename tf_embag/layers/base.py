@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import quote
 
 import keras
 import numpy as np
@@ -25,7 +24,7 @@ from tf_embag.layers.compilation import XlaAwareLayer
 from tf_embag.lookup.modes import check_mode
 from tf_embag.lookup.plan import Plan
 from tf_embag.quantization import PACKED_TYPES
-from tf_embag.tables import optimizer_state
+from tf_embag.tables import position_weights
 from tf_embag.tables.feature import Feature
 from tf_embag.tables.outline import as_stored
 from tf_embag.tables.store import Store
@@ -269,17 +268,11 @@ class BagLayer(XlaAwareLayer, keras_layers.CapturingLayer):
         return Plan(features, StoreSet(stores), self._add_position_weights(), self.concatenate)
 
     def _add_position_weights(self) -> dict[str, keras.Variable]:
-        weights = {}
-        for name, feature in self._declared.features.items():
-            if feature.position_weights:
-                label = f"position_weights_{quote(name, safe='')}"  # a weight's name has no '/'
-                with keras_layers.outside_stateless_scope():
-                    weights[name] = self.add_weight(
-                        (feature.max_length,), "ones", autocast=False, name=label
-                    )
-                optimizer_state.save_by_name([weights[name]], label)
-                setattr(self, label, weights[name])  # for tf.train.Checkpoint to find
-        return weights
+        return {
+            name: position_weights.add(self, name, feature.max_length)
+            for name, feature in self._declared.features.items()
+            if feature.position_weights and feature.max_length
+        }
 
     def _call_options(
         self, training: bool | None, mode_override: str, device_ordinal: int | None = None

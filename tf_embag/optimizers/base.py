@@ -6,7 +6,7 @@ import contextlib
 import numbers
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -18,7 +18,7 @@ from tf_embag._internals import (
     tf_variables,
 )
 from tf_embag.backends import dispatch, marks
-from tf_embag.backends.choice import is_native
+from tf_embag.backends.choice import device_kind, is_native
 from tf_embag.backends.native import fusion
 from tf_embag.backends.portable import update as portable_update
 from tf_embag.backends.portable.grouping import safe_indices
@@ -28,8 +28,19 @@ from tf_embag.distribute import bounds, devices, replicas, shards
 from tf_embag.optimizers import gradients as sparse
 from tf_embag.optimizers import saving
 from tf_embag.optimizers.averages import Averages
+from tf_embag.tables import position_weights
 from tf_embag.tables.placement import explaining_a_full_gpu
-from tf_embag.tables.store import Store, store_of, table_name_of
+from tf_embag.tables.store import Store, store_of, table_name_of, updating
+
+
+class _Batch(NamedTuple):
+    """What the variables of one call of an executor's update have in common."""
+
+    dtype: str
+    decays: bool
+    penalizes: bool
+    by_rows: bool
+    home: str | None
 
 
 class _Slots:
@@ -222,9 +233,7 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
         tf.cond((self.calls_so_far() + 1) % steps == 0, update, lambda: None)
 
     def _update(self, gradients: list[Any], variables: list[Any], is_sparse: list[bool]) -> None:
-        with contextlib.ExitStack() as stack:
-            for weight, store in _tables(variables):
-                stack.enter_context(store.updating(weight))
+        with updating(variables):
             self._apply_rule(gradients, variables, is_sparse)
 
     def _apply_rule(
@@ -232,7 +241,7 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
     ) -> None:
         rate = self.learning_rate
         replicated = self.strategy().num_replicas_in_sync > 1
-        batches: dict[tuple[str, bool, bool, str | None], list[Target]] = {}
+        batches: dict[_Batch, list[Target]] = {}
         for gradient, variable, by_rows in zip(gradients, variables, is_sparse, strict=True):
             # A step moves the average of every row that has ever been trained.
             if self.use_ema or not (by_rows and marks.updates_are_marked(_primary(variable))):
@@ -240,20 +249,21 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
             if (store := store_of(variable)) is not None:
                 store.costs.note_update(self, _kind_of_update(gradient, variable, by_rows))
             mirrored = isinstance(keras_weights.unwrap(variable), tf.distribute.DistributedValues)
-            if by_rows and not (replicated or mirrored):
-                dtype = tf.as_dtype(variable.dtype).name
-                key = (
-                    dtype,
-                    self._decays(variable),
-                    self._penalizes(variable),
-                    devices.home_of(variable),
+            if not (replicated or mirrored) and (by_rows or _is_among_many_small(variable)):
+                dtype, decays = tf.as_dtype(variable.dtype).name, self._decays(variable)
+                kind = _Batch(
+                    dtype, decays, self._penalizes(variable), by_rows, devices.home_of(variable)
                 )
-                batches.setdefault(key, []).append(self._target(variable, variable, gradient))
+                slices = gradient if by_rows else _as_slices(gradient)
+                batches.setdefault(kind, []).append(self._target(variable, variable, slices))
             else:
                 update = self._updater(variable, by_rows)
                 self.on_each_copy(variable, update, gradient, rate)
-        for (dtype, decays, penalizes, _), targets in batches.items():
-            step = self._step(rate, dtype, self.weight_decay if decays else 0.0, penalizes)
+        for kind, targets in batches.items():
+            decay = self.weight_decay if kind.decays else 0.0
+            step = self._step(rate, kind.dtype, decay, kind.penalizes)
+            if not kind.by_rows:
+                step = replace(step, rule=self.dense_rule(targets[0].variable), every_row=True)
             with devices.beside(targets[0].variable):
                 dispatch.update(targets, step)
 
@@ -312,6 +322,18 @@ def _checked_l2(row_l2: Any) -> float:
     if not 0 <= float(row_l2) < float("inf"):
         raise ValueError(f"row_l2 must be finite and at least 0; got {row_l2}.")
     return float(row_l2)
+
+
+def _is_among_many_small(variable: Any) -> bool:
+    """Position weights share one call of the op, where Keras's update takes many nodes for each."""
+    if not position_weights.is_one(variable) or _is_half(variable):
+        return False
+    device = _primary(variable).device
+    return device_kind(device) == "CPU" and is_native(device)
+
+
+def _as_slices(vector: tf.Tensor) -> tf.IndexedSlices:
+    return tf.IndexedSlices(vector, tf.constant([*range(vector.shape[0])], tf.int64))
 
 
 def _kind_of_update(gradient: Any, variable: Any, by_rows: bool) -> str:

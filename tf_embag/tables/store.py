@@ -17,6 +17,7 @@ from tf_embag.backends.source import Source
 from tf_embag.distribute.rows import Rows, VariableRows, in_blocks
 from tf_embag.keys.keyed_rows import Slot
 from tf_embag.keys.table_keys import TableKeys
+from tf_embag.keys.updates import ending_steps
 from tf_embag.quantization import row_bytes, unpack
 from tf_embag.tables import optimizer_state
 from tf_embag.tables.changes import Changes
@@ -152,12 +153,6 @@ class Store:
                 pending=name == "gradient_accumulator",
             )
 
-    def updating(self, weight: Any) -> contextlib.AbstractContextManager[None]:
-        """Goes around each update of one of the weights by a row optimizer."""
-        if self.keys is None:
-            return contextlib.nullcontext()
-        return self.keys.updates.ending_step(self._shard_of(weight))
-
     def on_other_optimizer(self) -> Callable[[Any], NoReturn] | None:
         """Something other than a row optimizer may have updated the table.
 
@@ -241,3 +236,11 @@ def mark_table(variable: Any, name: str) -> None:
     """
     owner = _owners.get(variable)
     _owners[variable] = _Owner(name, None if owner is None else owner.store)
+
+
+def updating(weights: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+    """Goes around each update by a row optimizer, of these weights of tables and of others."""
+    stores = [(store_of(weight), weight) for weight in weights]
+    return ending_steps(
+        [(x.keys.updates, x._shard_of(weight)) for x, weight in stores if x and x.keys is not None]
+    )

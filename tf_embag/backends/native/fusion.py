@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -61,8 +60,9 @@ def as_matrix(gradient: tf.IndexedSlices) -> tf.Tensor:
     if values.shape.rank == 2:
         return values
     static = values.shape[1:]
-    width = math.prod(static) if static.is_fully_defined() else tf.reduce_prod(tf.shape(values)[1:])
-    return tf.reshape(values, [tf.size(gradient.indices), width])
+    if static.num_elements():
+        return tf.reshape(values, [-1, static.num_elements()])
+    return tf.reshape(values, [tf.size(gradient.indices), tf.reduce_prod(tf.shape(values)[1:])])
 
 
 def sum_repeats(

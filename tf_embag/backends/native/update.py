@@ -30,6 +30,7 @@ def update(targets: list[Target], step: Step) -> None:
             **_slices_arguments(slices, [fusion.as_matrix(one.gradient) for one in others]),
             **fusion.step_arguments(others, step),
             window=[],
+            every_row=step.every_row,
             round_sums=[False] * len(others),
         )
 
