@@ -15,7 +15,7 @@ HEADER = "# API reference\n\nMade from the docstrings by `python docs/make_api.p
 SECTION = re.compile(r"^(Args|Call arguments|Returns|Raises):\n((?: {4}.*\n?)+)", re.MULTILINE)
 # What Keras or the package calls on the user's behalf.
 HOOKS = re.compile(
-    r"_|build|compute_|(get|from)_config|(save|load)_own|fresh_|(call|(dense_)?rule|settings|take)$"
+    r"_|build|compute_|(get|from)_config|(save|load)_own|fresh_|(call|(dense_)?rule|settings|take)$|shows_each_id"
 )
 
 

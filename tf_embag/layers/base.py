@@ -118,6 +118,10 @@ class BagLayer(XlaAwareLayer, keras_layers.CapturingLayer):
             with tf.init_scope():
                 self._declared.plan = self._make_plan()
 
+    def shows_each_id(self, name: str | None) -> bool:
+        features = [one for own, one in self._declared.features.items() if name in (own, None)]
+        return any(one.combiner is None and one.max_length is None for one in features)
+
     def plan(self) -> Plan:
         # For the package's own use, so it has no docstring. It builds the layer.
         if self._declared.plan is None:

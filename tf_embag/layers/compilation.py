@@ -22,6 +22,8 @@ from tf_embag._internals import (
     tf_variables,
 )
 
+_ARGUMENTS = ("ids", "weights", "offsets")
+_FIXED = "_tf_embag_fixed"
 _CALLS_WATCHED = 100  # each look waits for the device, and varying shapes show long before this
 
 
@@ -48,13 +50,44 @@ class XlaAwareLayer(keras.Layer):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.suits_xla or self._chosen_by_auto:
-            given = dict(zip(("ids", "weights", "offsets"), args, strict=False)) | kwargs
+            given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
             if varying := _of_varying_size(given.get("ids"), given.get("offsets")):
                 self.suits_xla = False
                 # A model without an `Input` is compiled before its layers have seen any ids.
                 if self._chosen_by_auto and tf_functions.tracing_for_xla():
                     self._watch([ids for ids in varying if tf.is_tensor(ids)])
+        if tf_functions.tracing_for_xla():
+            args, kwargs = self._with_fixed_sizes(args, kwargs)
         return super().__call__(*args, **kwargs)
+
+    def shows_each_id(self, name: str | None) -> bool:
+        """Whether the output has a row for every id of that feature, or of any for None."""
+        raise NotImplementedError
+
+    def _with_fixed_sizes(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The same call, on the forms that `offer_fixed` gave wherever they give the same result."""
+        given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+        ids, weights = given.get("ids"), given.get("weights")
+        if len(args) > len(_ARGUMENTS) or any(
+            given.get(x) is not None for x in ("mask", "ids_mask")
+        ):
+            return args, kwargs
+
+        def fixed(name: str | None, own_ids: Any, own_weights: Any) -> tuple[Any, Any]:
+            new_ids, new_weights = (getattr(x, _FIXED, None) for x in (own_ids, own_weights))
+            is_whole = new_ids is not None and (new_weights is None) == (own_weights is None)
+            if is_whole and new_ids.dtype.is_integer and not self.shows_each_id(name):
+                return new_ids, new_weights
+            return own_ids, own_weights
+
+        if not isinstance(ids, Mapping):
+            ids, weights = fixed(None, ids, weights)
+        elif weights is None or isinstance(weights, Mapping):
+            pairs = {name: fixed(name, one, (weights or {}).get(name)) for name, one in ids.items()}
+            ids = {name: pair[0] for name, pair in pairs.items()}
+            weights = weights and {x: pairs[x][1] if x in pairs else weights[x] for x in weights}
+        new = {name: {"ids": ids, "weights": weights}.get(name, one) for name, one in given.items()}
+        return [new.pop(name) for name in _ARGUMENTS[: len(args)]], new
 
     def _watch(self, features: list[Any]) -> None:
         """Warns once the numbers of ids have changed.
@@ -83,6 +116,11 @@ class XlaAwareLayer(keras.Layer):
                 )
 
         tf_functions.before_each_call(look)
+
+
+def offer_fixed(tensor: Any, fixed: Any) -> None:
+    """Lets a layer that is called on this very tensor read `fixed`, as `tf_embag.pad` makes it."""
+    setattr(tensor, _FIXED, fixed)
 
 
 def auto_may_choose_xla(model: keras.Model) -> bool:

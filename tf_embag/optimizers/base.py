@@ -24,7 +24,7 @@ from tf_embag.backends.portable import update as portable_update
 from tf_embag.backends.portable.grouping import safe_indices
 from tf_embag.backends.source import math_type
 from tf_embag.backends.step import Step, Target
-from tf_embag.distribute import bounds, devices, replicas, shards
+from tf_embag.distribute import devices, replicas, shards
 from tf_embag.optimizers import gradients as sparse
 from tf_embag.optimizers import saving
 from tf_embag.optimizers.averages import Averages
@@ -145,7 +145,6 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
 
     def apply_unscaled(self, gradients: list[Any], variables: list[Any]) -> None:
         is_sparse = [isinstance(gradient, tf.IndexedSlices) for gradient in gradients]
-        gradients = list(map(bounds.of_fixed_size, gradients))
         if not self.gradient_accumulation_steps:
             gradients = self._clip(gradients, variables)
         if replicas.are_several():

@@ -147,7 +147,13 @@ class Steps:
     def compiled(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if not self.model.jit_compile:
             return function
-        return tf.function(function, jit_compile=True, autograph=False)
+
+        def checked(parts: Any) -> Any:
+            results = function(parts)
+            padding.refuse_untrusted_sizes(tf.compat.v1.get_default_graph())
+            return results
+
+        return tf.function(checked, jit_compile=True, autograph=False)
 
     def measures(self, spec: Any) -> bool:
         """Whether the graph to run depends on the batch's sizes."""
