@@ -33,7 +33,9 @@ def record(model, *data, **how):
     quietly = {"verbose": 0, "callbacks": [recorder]}
     history = model.fit(*data, epochs=2, shuffle=False, **how, **quietly).history
     results = model.evaluate(*data, **quietly), model.predict(data[0], **quietly).tolist()
-    weights = [np.asarray(x).tobytes() for x in model.weights + model.optimizer.variables]
+    # Keras 3.15 also counts a step when it finds that the data has ended.
+    state = [x for x in model.optimizer.variables if x is not model.optimizer._iterations]
+    weights = [np.asarray(x).tobytes() for x in model.weights + state]
     return history, results, recorder.calls, weights
 
 
@@ -54,11 +56,9 @@ def small(base, dtype="int64", **form):
 )
 def test_the_bits_logs_and_callback_calls_are_those_of_keras(make, how):
     of_unknown_length = batches(11, 4).filter(lambda *_: True)
-    ours, theirs = (
-        record(compiled(make(base=base), **how), of_unknown_length, validation_data=batches(5, 4))
-        for base in BASES
-    )
-    assert ours == theirs
+    models = [compiled(make(base=base), **how) for base in BASES]
+    ours, theirs = (record(one, of_unknown_length, validation_data=batches(5, 4)) for one in models)
+    assert ours == theirs and models[0].optimizer.iterations == 6
 
 
 def test_arrays_are_split_and_weighted_as_by_keras():

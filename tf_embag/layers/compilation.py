@@ -65,7 +65,7 @@ class XlaAwareLayer(keras.Layer):
         raise NotImplementedError
 
     def _with_fixed_sizes(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """The same call, on the forms that `offer_fixed` gave wherever they give the same result."""
+        """The same call, on the forms from `offer_fixed` wherever they give the same result."""
         given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
         ids, weights = given.get("ids"), given.get("weights")
         if len(args) > len(_ARGUMENTS) or any(

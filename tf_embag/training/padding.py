@@ -3,8 +3,8 @@
 XLA compiles for each shape. So the host lengthens whatever varies, and the step tells XLA the true
 sizes, after which no op sees the filler. `TPUStrategy` does the same for a short dense batch.
 
-Our layers ignore the filler anyway, so they read the tensors at their fixed sizes. That spares XLA's
-dynamic sizes, and lets TPU cores exchange only the rows that they used.
+Our layers ignore the filler anyway, so they read the tensors at their fixed sizes. That needs none
+of XLA's dynamic sizes, and lets TPU cores exchange only the rows that they used.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ def pad(data: Any, capacities: Sequence[int]) -> tuple[Any, Callable[[Any], Any]
 
 
 def refuse_untrusted_sizes(graph: tf.Graph) -> None:
-    """Raises if a traced step computes with dynamic sizes, and this TensorFlow may get that wrong."""
+    """Raises if a traced step computes with dynamic sizes that this TensorFlow may get wrong."""
     cuts = [op for op in graph.get_operations() if op.type == "XlaSetDynamicDimensionSize"]
     users = {user.type for op in cuts for user in op.outputs[0].consumers()}
     if users - {"Shape", "Size"} and not _TRUSTS_DYNAMIC_SIZES:
