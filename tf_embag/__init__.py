@@ -32,7 +32,7 @@ from tf_embag.tables.table import Table
 from tf_embag.tpu import TPUEngine
 from tf_embag.training.model import Model
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "NO_ID",
