@@ -107,6 +107,8 @@ def test_a_null_count_reaches_a_model_as_nan_and_leaves_the_other_rows_alone():
     assert model.evaluate(tf_embag.dataset(frame, 3, inputs=model, label="y"), verbose=0) == 0
 
 
+# Keras warns of the dict whose keys are not its inputs' names, and goes by the keys.
+@pytest.mark.filterwarnings("ignore:When providing `inputs` as a dict")
 @pytest.mark.parametrize("structure", ["list", "dict", "nested", "sequential"])
 def test_a_model_gets_its_inputs_in_a_structure_that_it_takes(structure):
     a, b = keras.Input([1], name="a"), keras.Input([1], name="b")

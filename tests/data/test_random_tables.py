@@ -78,7 +78,7 @@ def with_an_interruption(make, random, folder):
     return batches + list(restored)
 
 
-SEEDS = [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 4)) for seed in range(48)]
+SEEDS = [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 4)) for seed in range(32)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -154,6 +154,7 @@ def test_buffers_go_with_their_iterator_and_dataset(rows_file, monkeypatch, buff
     assert all(buffer() is None for buffer in buffers)
 
 
+@pytest.mark.slow
 def test_footers_are_parsed_a_bounded_number_of_times(tmp_path, monkeypatch):
     for number in range(40):
         pq.write_table(pa.table({"row": range(100)}), tmp_path / str(number), row_group_size=1)

@@ -83,6 +83,7 @@ REFUSED = {
     "short row.csv": (CLEAN + "8,9\n", "2 cells, but there are 5 columns: '8,9'"),
     "open quote.csv": (CLEAN.replace("a|b", '"a|b'), "quote .* never closed"),
     "open last quote.csv": (CLEAN.replace(",1\n", ',"1\n'), "quote .* never closed"),
+    "bad label.csv": (CLEAN.replace(",1\n", ",#N/A!\n"), "Column 'y'.*'#N/A!'"),
     "no label.csv": (CLEAN.replace(",1\n", ",\n"), "label 'y' has a null"),
     "latin.csv": (CLEAN.replace("NA", "é").encode("latin-1"), "UTF-?8"),
     "utf-16.csv": (CLEAN.encode("utf-16"), "UTF-8"),

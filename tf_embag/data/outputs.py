@@ -174,6 +174,11 @@ def _as_stored(data: Described, request: Request, name: str, role: str | None = 
         return _joined_as_stored(data, request, name, members, role)
     stored = data.stored(name, infer=asked is None)
     dtype, shape = asked or _stored_dtype(name, stored), _stored_shape(name, stored)
+    if request.inputs and dtype == tf.string and not asked:
+        # A model's labels are numbers, which one bad cell of text would turn into strings.
+        unparsed = data.stored(name, infer=False)
+        if all(one.kind == "text" for one in unparsed):
+            stored, dtype = unparsed, tf.float64
     _check_kinds(name, stored, dtype)
     null_error = _null_error(name, role, name in request.dtypes and dtype.is_floating)
     if not (role or asked or shape) and dtype == tf.int64:
