@@ -73,7 +73,7 @@ def test_an_epoch_reads_each_piece_once_and_a_file_that_fits_is_read_once(rows_f
     pieces = max(pieces_read) + 1
     assert sorted(pieces_read) == sorted([*range(pieces)] * 2)
     pieces_read.clear()
-    small = tf_embag.dataset(rows_file, 100, shuffle=True)
+    small = tf_embag.dataset(rows_file, 100, shuffle=True, buffer_bytes=2**50)
     assert order_of(small) != order_of(small) and len(pieces_read) == pieces
 
 

@@ -163,6 +163,13 @@ def test_fitting_shows_its_progress_although_the_length_is_unknown(tmp_path, cap
     model = model_class(x, keras.layers.Dense(1)(x))
     model.compile("sgd", "mse")
     batches = tf_embag.dataset(path, 4, inputs=model, label="y", shuffle=True)
-    model.fit(batches, epochs=2, shuffle=False, verbose=1)
+    steps = []
+
+    # Not `iterations`, which an older Keras also raises in the step that finds no more data.
+    class Count(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            steps.append(batch)
+
+    model.fit(batches, epochs=2, shuffle=False, verbose=1, callbacks=[Count()])
     shown = capsys.readouterr().out
-    assert "1/Unknown" in shown and "3/3" in shown and int(model.optimizer.iterations) == 6
+    assert "1/Unknown" in shown and "3/3" in shown and steps == [0, 1, 2] * 2

@@ -82,9 +82,10 @@ def dataset(
     """
     if importlib.util.find_spec("pyarrow") is None:
         raise ImportError("tf_embag.dataset needs pyarrow. Install it with: pip install pyarrow")
-    from tf_embag.data.file_set import FileSet, share_of
+    from tf_embag.data.file_set import FileSet
     from tf_embag.data.in_memory import InMemory
     from tf_embag.data.outputs import Request, plan_outputs
+    from tf_embag.data.pieces import share_of
     from tf_embag.data.pipelines import Batching
     from tf_embag.data.records import write_records
     from tf_embag.data.streaming import Limits, Stream
@@ -104,7 +105,7 @@ def dataset(
     declared = None if inputs is None else KerasInputs(inputs)
     one_label = isinstance(label, str | numbers.Integral)
     request = Request(
-        declared and declared.by_column,
+        declared.by_column if declared else None,
         [] if label is None else _names("label", [label] if one_label else label),
         None if sample_weight is None else _weight_name(sample_weight, label),
         {n: _names(f"join['{n}']", one) for n, one in _dict("join", join, "['user']").items()},

@@ -143,7 +143,8 @@ def _declared(data: Described, request: Request, name: str, declared: Any) -> Ou
     """The tensor for a `keras.Input`."""
     dtype, given = tf.as_dtype(declared.dtype), tuple(declared.shape[1:])
     form = "ragged" if declared.ragged else "sparse" if declared.sparse else "dense"
-    members, features = request.joins.get(name), ()
+    members = request.joins.get(name)
+    features: Shape = ()
     if members:
         if not given or given[0] not in (None, len(members)):
             raise ValueError(

@@ -172,7 +172,7 @@ def _batches(
         rows = limit * described.num_rows // size
         return opened.iter_batches(min(max(1, rows), 2**16), [group], names)
     # Here the whole group takes less memory than an open page of every column would.
-    columns = {}
+    columns: dict[str, pa.ChunkedArray] = {}
     for start in range(0, len(names), _COLUMNS_AT_ONCE):
         band = names[start : start + _COLUMNS_AT_ONCE]
         table = opened.read_row_group(group, band, use_threads=size > _MEGABYTE)

@@ -7,7 +7,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -17,7 +17,7 @@ from tf_embag.data.mixing import Progress
 from tf_embag.data.records import Records, new_bytes
 from tf_embag.data.streaming import Position, Stream
 
-Dataset = tf.data.Dataset
+Dataset: TypeAlias = tf.data.Dataset
 _BATCHES_AHEAD = 2
 _without_autograph = tf.autograph.experimental.do_not_convert
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from tf_embag.data.file_set import Piece, read_piece, reader_bytes, spread_order
 from tf_embag.data.mixing import MOST_OPEN_PIECES, Mixer, Progress
 from tf_embag.data.outputs import Output
+from tf_embag.data.pieces import Piece, read_piece, reader_bytes, spread_order
 from tf_embag.data.records import Records
 
 # Each chunk costs a call of Python, and a checkpoint of an iterator holds up to three.
@@ -20,6 +21,7 @@ CHUNK_BYTES = 8 * 2**20
 READER_BYTES = 256 * 2**20
 # A row in a buffer also has an offset, a place in the files and a place in the epoch.
 _INDEX_BYTES = 24
+_HALF_OF_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
 
 
 class Position(NamedTuple):
@@ -148,7 +150,9 @@ class _Buffer:
         start, stop = self._bytes, self._bytes + records.nbytes
         if stop > len(self._data):
             # The system provides no page until it is written, so spare room costs nothing.
-            grown = np.empty(max(2 * stop, self._most_bytes * 9 // 8), np.uint8)
+            grown = np.empty(
+                max(2 * stop, min(self._most_bytes * 9 // 8, _HALF_OF_MEMORY)), np.uint8
+            )
             grown[:start] = self._data[:start]
             self._data = grown
         first = records.offsets[0]

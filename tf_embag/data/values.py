@@ -203,9 +203,9 @@ def _parsed(column: Column, cells: pa.ChunkedArray) -> pa.ChunkedArray:
     cells = pc.ascii_trim_whitespace(cells.cast(pa.large_string()))
     cells = pc.if_else(pc.is_in(cells, _NULL_SPELLINGS), None, cells)
     if column.dtype.is_floating:
-        kinds = (pa.float64(), pa.bool_(), *_TIMES)
+        kinds = [pa.float64(), pa.bool_(), *_TIMES]
     else:
-        kinds = (pa.int64(), pa.uint64(), pa.bool_())
+        kinds = [pa.int64(), pa.uint64(), pa.bool_()]
         # pandas writes 7.0 in a column of integers that has a null. Longer ones may be rounded.
         if pc.any(pc.ends_with(cells, ".0")).as_py():
             cells = pc.replace_substring_regex(cells, r"^(-?\d{1,15})\.0$", r"\1")
