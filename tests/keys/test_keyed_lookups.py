@@ -129,7 +129,7 @@ def test_the_padding_is_a_key_and_no_row(backend, kind, padding):
 @pytest.mark.slow
 def test_hashing_spreads_patterned_keys_alike_on_both_backends_and_under_xla():
     table = np.arange(100.0)[:, None]
-    layer = EmbeddingBag.from_pretrained(table, keys="hash")
+    layer = EmbeddingBag.from_pretrained(table, keys="hash", same_hash=True)
     keys = tf.range(20_000, dtype=tf.int64) * 2**32
     rows = flat(layer(keys))[:, 0].astype(int)
     assert np.bincount(rows, minlength=100).min() > 140

@@ -20,5 +20,7 @@ def test_hashed_keys_read_the_rows_that_they_read_on_a_cpu(engine, enqueue):
         layer, optimizer = small_layer(strategy, engine is not None, keys="hash", padding_idx=3)
         table, run = layer.get_tables()["t"], stepper(strategy, layer, optimizer, enqueue=enqueue)
         outputs = train(strategy, run, everywhere(strategy, KEYS))
-    on_cpu = EmbeddingBag.from_pretrained(table, combiner="sum", keys="hash", padding_idx=3)
+    on_cpu = EmbeddingBag.from_pretrained(
+        table, combiner="sum", keys="hash", same_hash=True, padding_idx=3
+    )
     np.testing.assert_allclose(outputs[0], on_cpu(tf.constant(KEYS)), atol=1e-6)

@@ -120,7 +120,13 @@ class EmbeddingBag(BagLayer):
 
     @classmethod
     def from_pretrained(
-        cls, embeddings: Any, *, freeze: bool = True, input_dim: int | None = None, **kwargs: Any
+        cls,
+        embeddings: Any,
+        *,
+        freeze: bool = True,
+        input_dim: int | None = None,
+        same_hash: bool = False,
+        **kwargs: Any,
     ) -> EmbeddingBag:
         """A layer that holds `[rows, width]` values, padding row included, in the layer's dtype.
 
@@ -129,9 +135,11 @@ class EmbeddingBag(BagLayer):
             freeze: Whether to exclude the table from training.
             input_dim: The number of rows, if the table needs more, as for a tokenizer's buckets.
                 The added rows come last, from `embeddings_initializer`, and are zeros by default.
+            same_hash: States that the values come from a tf_embag table with `keys="hash"`. That
+                option needs it, since no other library hashes keys to the same rows.
             **kwargs: The constructor's other arguments.
         """
-        _refuse_key_map(kwargs)
+        _check_keys_of_given_rows(kwargs.get("keys"), same_hash)
         embeddings = keras_weights.unwrap(embeddings)
         values = embeddings if tf.is_tensor(embeddings) else np.asarray(embeddings)
         if len(values.shape) != 2:
@@ -141,6 +149,11 @@ class EmbeddingBag(BagLayer):
             raise ValueError(
                 f"input_dim={input_dim} would drop some of the {rows} rows that were given. Raise "
                 "it, or slice the embeddings first."
+            )
+        if kwargs.get("keys") == "hash" and input_dim not in (None, rows):
+            raise ValueError(
+                f"input_dim={input_dim} would send the keys to other rows than among the {rows} "
+                'that were given. A table with keys="hash" must keep its size.'
             )
         defaults: dict[str, Any] = {"trainable": not freeze, "embeddings_initializer": "zeros"}
         layer = cls(input_dim or rows, width, **defaults | kwargs)
@@ -153,13 +166,21 @@ class EmbeddingBag(BagLayer):
 
     @classmethod
     def from_packed(
-        cls, packed: Any, mode: str, /, output_dim: int | None = None, **kwargs: Any
+        cls,
+        packed: Any,
+        mode: str,
+        /,
+        output_dim: int | None = None,
+        *,
+        same_hash: bool = False,
+        **kwargs: Any,
     ) -> EmbeddingBag:
         """A quantized layer from uint8 rows that PyTorch or `quantization.pack` made.
 
-        `mode` is `"int8"` or `"int4"`. Only an odd int4 width needs `output_dim`.
+        `mode` is `"int8"` or `"int4"`. Only an odd int4 width needs `output_dim`. `same_hash` is
+        as for `from_pretrained`.
         """
-        _refuse_key_map(kwargs)
+        _check_keys_of_given_rows(kwargs.get("keys"), same_hash)
         packed = np.asarray(packed)
         width = quantization.packed_width(packed, mode, output_dim)
         layer = cls(len(packed), width, quantized=mode, **kwargs)
@@ -254,8 +275,15 @@ def _check_one_tensor(ids: Any) -> None:
         )
 
 
-def _refuse_key_map(arguments: dict[str, Any]) -> None:
-    if isinstance(arguments.get("keys"), Keys | dict):
+def _check_keys_of_given_rows(keys: Any, same_hash: bool) -> None:
+    if keys == "hash" and not same_hash:
+        raise ValueError(
+            'keys="hash" sends keys to other rows than tf.feature_column or Keras\'s Hashing does, '
+            "so rows that were trained there would go to the wrong keys. Leave keys out, and keep "
+            "the hashing that they were trained with. If they come from a tf_embag table with "
+            'keys="hash", pass same_hash=True.'
+        )
+    if isinstance(keys, Keys | dict):
         raise ValueError(
             "A table with keys=Keys(...) draws each row when a key takes it, so given rows would "
             "be lost. Make the layer, and give each key its vector with layer.key_map.assign."
