@@ -40,12 +40,12 @@ RACES = {
     "forward": Race("forward", WIDE, ["inside", "embag"], ["torch", "tensorflow", "limit"]),
     "adagrad": Race("adagrad", WIDE, ["embag"], ["fbgemm", "limit"]),
     "rowwise": Race("rowwise", WIDE, ["embag"], ["fbgemm", "limit"]),
-    "joined-forward": Race("forward", NARROW, ["joined", "embag", "inside"], ["torch", "fbgemm"]),
+    "joined-forward": Race("forward", NARROW, ["joined", "inside"], ["torch", "fbgemm"]),
     "joined-adagrad": Race("adagrad", NARROW, ["joined", "embag"], ["fbgemm"]),
     "fit": Race("fit", fit.RANKING, ["named", "joined", "plain", "dense"], ["fbgemm"]),
     "fit-keras": Race("fit", ["dlrm"], ["named"], ["keras"]),
-    "int8": Race("int8", WIDE, ["inside", "embag"], ["torch", "fbgemm"]),
-    "int4": Race("int4", WIDE, ["inside", "embag"], ["torch", "fbgemm"]),
+    "int8": Race("int8", WIDE, ["inside"], ["torch", "fbgemm"]),
+    "int4": Race("int4", WIDE, ["inside"], ["torch", "fbgemm"]),
     "portable": Race("adagrad", WIDE, ["portable"], ["keras"]),
 }
 SCRIPTS = {
