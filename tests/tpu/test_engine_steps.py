@@ -439,3 +439,12 @@ def test_the_steps_of_our_model_never_wait_for_the_host(engine):
         for function in whole_and_short:
             assert not waits_for_host(bridged(function)[1])
             assert engine == "V2" or not left_in_the_step(function)
+
+
+def test_our_model_refuses_to_scale_the_loss_of_an_engine(v1):
+    names = ["numbers", "ragged"]
+    with v1.scope():
+        model = click_models.functional(names, engine=TPUEngine(optimizers.SGD(), 2))
+        model.compile(optimizers.SGD(loss_scale_factor=8.0), "mse")
+    with pytest.raises(ValueError, match="without loss scaling"):
+        model.fit(click_models.batches(4, 4, names), verbose=0)

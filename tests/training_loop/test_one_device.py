@@ -152,3 +152,11 @@ def test_an_integer_that_an_input_cannot_hold_is_an_error_and_trains_nothing(dty
         with pytest.raises(tf.errors.InvalidArgumentError, match=f"Input ids.*{value}"):
             use()
     np.testing.assert_array_equal(model.get_weights()[0], before)
+
+
+def test_a_data_frame_is_not_taken_for_a_joined_batch():
+    frame = pytest.importorskip("pandas").DataFrame({"b": [1], "a": [2]})
+    ids, table = keras.Input((2,), dtype="int64"), tf_embag.Table("t", 9, 1)
+    bags = tf_embag.layers.EmbeddingBagCollection({"a": table, "b": table}, concatenate=True)
+    with pytest.raises(TypeError, match="column names would be lost"):
+        tf_embag.Model(ids, bags(ids)).predict(frame, verbose=0)

@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_embag import _assertions
-from tf_embag._internals import keras_trainer, tf_functions
+from tf_embag._internals import keras_layers, keras_trainer, tf_functions
+from tf_embag.layers import EmbeddingBagCollection
 
 
 def checked(given: Any, declared: keras.KerasTensor) -> Any:
@@ -53,6 +54,18 @@ def checked_ahead(model: keras.Model, data: Any) -> Any:
     tensors = filter(tf.is_tensor, tf.nest.flatten(taken, expand_composites=True))
     with tf.control_dependencies(list(tensors)):
         return tf.nest.map_structure(lambda x: x if x is None else tf.identity(x), data)
+
+
+def refuse_nameless_columns(model: keras.Model, x: Any) -> None:
+    """Keras makes an array of a DataFrame, which a collection would read in the columns' order."""
+    if not (hasattr(x, "iloc") and x.ndim == 2):
+        return
+    if any(isinstance(one, EmbeddingBagCollection) for one in keras_layers.all_layers(model)):
+        raise TypeError(
+            f"Model '{model.name}' does not take a DataFrame, whose column names would be lost. "
+            "Make batches with tf_embag.dataset, or pass a dict of arrays by input. If the order "
+            "of the columns is right, pass frame.to_numpy()."
+        )
 
 
 def _always_fits(source: tf.DType, target: tf.DType) -> bool:

@@ -186,6 +186,7 @@ class Model(keras_trainer.HookedModel):
             return  # the first step builds the model
         spec = data.element_spec if isinstance(data, BatchAdapter) else Batch.of(data).spec
         replicas.build(self, spec)
+        replicas.refuse_scaled_loss(self)
 
     @property
     def _is_distributed(self) -> bool:
@@ -200,6 +201,7 @@ class Model(keras_trainer.HookedModel):
     def _adapter_for(self, x: Any, y: Any = None, sample_weight: Any = None, **how: Any) -> Any:
         if isinstance(x, BatchAdapter):
             return x
+        inputs.refuse_nameless_columns(self, x)
         if isinstance(x, tf.data.Dataset | tf.distribute.DistributedDataset):
             how["shuffle"] = False  # Keras would warn about its own default
         adapter = keras_trainer.get_data_adapter(x, y, sample_weight, **how)

@@ -169,3 +169,17 @@ def build(model: keras.Model, spec: Any) -> None:
             keras_trainer.compute_output_spec(first_batch)
         if model.compiled and model.optimizer is not None and not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
+
+
+def refuse_scaled_loss(model: keras.Model) -> None:
+    """A TPU's engine takes its gradients before the model's optimizer can undo the scaling."""
+    optimizer = model.optimizer if model.compiled else None
+    is_dynamic = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    if not (is_dynamic or getattr(optimizer, "loss_scale_factor", None)):
+        return
+    for layer in keras_layers.all_layers(model):
+        if hasattr(layer, "tpu_embedding"):
+            raise ValueError(
+                f"The model's optimizer scales the loss, so the TPU embedding engine would train "
+                f"layer '{layer.name}' with scaled gradients. Compile without loss scaling."
+            )
