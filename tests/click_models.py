@@ -103,3 +103,18 @@ def assert_same_run(ours, expected):
     assert ours.keys() == expected.keys()
     for name, values in expected.items():
         np.testing.assert_allclose(ours[name], values, **CLOSE, err_msg=name)
+
+
+def counter(strategy, rows):
+    """A model that lowers the row of an id by one for each time that it sees the id."""
+
+    class Total(keras.losses.Loss):
+        def call(self, labels, outputs):
+            return outputs
+
+    with strategy.scope():
+        ids = keras.Input((), dtype="int64")
+        bag = tf_embag.layers.EmbeddingBag(rows, 1, embeddings_initializer="zeros")
+        model = tf_embag.Model(ids, bag(ids))
+        model.compile(tf_embag.optimizers.SGD(1.0), Total(reduction="sum"))
+    return model

@@ -7,11 +7,18 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from click_models import CLOSE, assert_same_run, batches, compiled, functional, run, subclassed
+from click_models import (
+    CLOSE,
+    assert_same_run,
+    batches,
+    compiled,
+    counter,
+    functional,
+    run,
+    subclassed,
+)
 
-import tf_embag
 from examples.local_cluster import LocalCluster, connect
-from tf_embag.layers import EmbeddingBag
 
 
 @pytest.fixture(scope="module")
@@ -28,18 +35,8 @@ def strategy(cluster):
     return connect(cluster.spec, split_tables)
 
 
-def counter(strategy):
-    """A model that lowers the row of an id by one for each time that it sees the id."""
-    with strategy.scope():
-        ids = keras.Input((), dtype="int64")
-        model = tf_embag.Model(ids, EmbeddingBag(20, 1, embeddings_initializer="zeros")(ids))
-        loss = keras.src.losses.LossFunctionWrapper(lambda _, rows: rows, reduction="sum")
-        model.compile(tf_embag.optimizers.SGD(1.0), loss)
-    return model
-
-
 def test_two_workers_use_each_example_once_and_outlive_one_of_them(cluster, strategy):
-    model, data = counter(strategy), (np.arange(20), np.zeros(20))
+    model, data = counter(strategy, 20), (np.arange(20), np.zeros(20))
     model.fit(*data, batch_size=1, epochs=2, verbose=0)
     np.testing.assert_array_equal(model.predict(data[0], verbose=0), np.full((20, 1), -2))
 
@@ -74,7 +71,7 @@ def test_one_worker_reaches_one_devices_weights(strategy, make, tmp_path):
 
 
 def test_a_bad_id_ends_fit_with_its_error_and_the_next_fit_works(strategy):
-    model = counter(strategy)
+    model = counter(strategy, 20)
     with pytest.raises(tf.errors.InvalidArgumentError, match="77"):
         model.fit(np.array([1, 77, 2, 3]), np.zeros(4), batch_size=1, shuffle=False, verbose=0)
     model.fit(np.array([9]), np.zeros(1), verbose=0)

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from click_models import assert_same_run, batches, compiled, functional, run, subclassed
+from click_models import assert_same_run, batches, compiled, counter, functional, run, subclassed
 
 import tf_embag
 from tf_embag.layers import EmbeddingBag
@@ -16,16 +16,6 @@ from tf_embag.layers import EmbeddingBag
 STRATEGY = tf.distribute.MultiWorkerMirroredStrategy()  # must come before TensorFlow's first op
 INDEX = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
 SHARED = Path(os.environ["SHARED"])
-
-
-def counter():
-    """A model that lowers the row of an id by one for each time that it sees the id."""
-    with STRATEGY.scope():
-        ids = keras.Input((), dtype="int64")
-        model = tf_embag.Model(ids, EmbeddingBag(11, 1, embeddings_initializer="zeros")(ids))
-        loss = keras.src.losses.LossFunctionWrapper(lambda _, rows: rows, reduction="sum")
-        model.compile(tf_embag.optimizers.SGD(1.0), loss)
-    return model
 
 
 def each_id():
@@ -41,7 +31,7 @@ def test_workers_match_one_device_with_odd_batches_and_one_that_leaves_a_worker_
 
 
 def test_each_example_is_used_once_however_the_workers_read():
-    model, seen = counter(), 0
+    model, seen = counter(STRATEGY, 11), 0
     own = tf.data.Options()
     own.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     for data in [
@@ -57,7 +47,7 @@ def test_each_example_is_used_once_however_the_workers_read():
 
 
 def test_only_the_chief_writes_files(tmp_path):
-    model = counter()
+    model = counter(STRATEGY, 11)
     callbacks = [
         keras.callbacks.ModelCheckpoint(tmp_path / "models/{epoch}.keras"),
         keras.callbacks.CSVLogger(tmp_path / "log.csv"),
@@ -75,8 +65,8 @@ def test_only_the_chief_writes_files(tmp_path):
 
 def test_every_worker_resumes_from_the_chiefs_backup():
     backup = keras.callbacks.BackupAndRestore(SHARED / "backup", delete_checkpoint=False)
-    counter().fit(each_id().batch(4), callbacks=[backup], verbose=0)
-    model = counter()
+    counter(STRATEGY, 11).fit(each_id().batch(4), callbacks=[backup], verbose=0)
+    model = counter(STRATEGY, 11)
     model.evaluate(each_id().batch(4), verbose=0)  # by now the chief has written the backup
     assert model.fit(each_id().batch(4), epochs=3, callbacks=[backup], verbose=0).epoch == [1, 2]
     np.testing.assert_array_equal(model.get_weights()[0], np.full((11, 1), -3))

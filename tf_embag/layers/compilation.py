@@ -75,8 +75,9 @@ class XlaAwareLayer(keras.Layer):
 
         def fixed(name: str | None, own_ids: Any, own_weights: Any) -> tuple[Any, Any]:
             new_ids, new_weights = (getattr(x, _FIXED, None) for x in (own_ids, own_weights))
-            is_whole = new_ids is not None and (new_weights is None) == (own_weights is None)
-            if is_whole and new_ids.dtype.is_integer and not self.shows_each_id(name):
+            if new_ids is None or (new_weights is None) != (own_weights is None):
+                return own_ids, own_weights
+            if new_ids.dtype.is_integer and not self.shows_each_id(name):
                 return new_ids, new_weights
             return own_ids, own_weights
 
