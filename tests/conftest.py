@@ -69,6 +69,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=[pytest.param("native", marks=pytest.mark.native), "portable"])
 def backend(request):
     """Runs the test once on each backend, and gives the backend's name."""
+    if request.param == "native" and tf.config.get_visible_devices("GPU"):
+        pytest.skip("the simulated GPUs have no CUDA kernels")
     with tf_embag.backend(request.param):
         yield request.param
 
