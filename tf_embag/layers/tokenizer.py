@@ -319,7 +319,7 @@ class Tokenizer(keras.layers.Layer):
     def id_options(self) -> dict[str, Any]:
         # What decides a text's ids besides the vocabulary, as far as that is short and stable.
         plain = isinstance(self._splitter, splitters.Words | splitters.Delimited)
-        options = {"splitter": repr(self._splitter)} if plain else {}
+        options: dict[str, Any] = {"splitter": repr(self._splitter)} if plain else {}
         options |= {"word_ngrams": self._word_ngrams, "char_ngrams": str(self._char_ngrams)}
         return options | {"number of further ids": list(self._further_ids())}
 

@@ -93,7 +93,8 @@ class Changes:
                 if steps != last:
                     self.note_all()
             if self._marks:
-                self._hand_out(np.packbits(np.concatenate([one.take() for one in self._marks])))
+                written = [one.take() for one in self._marks]
+                self._hand_out(np.packbits(np.concatenate(written) if written[1:] else written[0]))
             if not (self._claims.have_held() and self._marks):
                 self.note_all()
             elif self._trainable() and not self._claims.claimed:
@@ -133,7 +134,7 @@ class ChangeReader:
             self.everything, self.bits = False, None
         if everything or bits is None:
             return None
-        return np.flatnonzero(np.unpackbits(bits).view(bool))
+        return np.flatnonzero(np.unpackbits(bits).view(bool) if bits.any() else [])
 
     def put_back(self, rows: np.ndarray | None) -> None:
         """Undoes `take`, when the rows could not be saved."""
