@@ -41,7 +41,7 @@ def access_in_place(variable: Any) -> None:
     """TensorFlow passes all of a CPU's variable through the GPU to read or assign it eagerly."""
     if tf.config.get_visible_devices("GPU"):
         for one in (variable, *getattr(variable, "values", ())):
-            one.__class__ = _in_place(type(one))
+            one.__class__ = _in_place(one.__class__)
 
 
 @functools.cache

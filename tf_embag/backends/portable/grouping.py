@@ -56,6 +56,8 @@ class Groups:
     def of(cls, ids: tf.Tensor, table_rows: int | None) -> Groups:
         dynamic = tf.executing_eagerly() or ids.shape[0] is None
         if _gpu.is_target() or (dynamic and not tf_functions.tracing_for_xla()):
+            if not dynamic:  # or shape inference would group constant ids, again and again
+                ids = tf.raw_ops.PlaceholderWithDefault(input=ids, shape=ids.shape)
             # Several times faster than a sort, and XLA can still compile it if it must.
             rows, group_of_id = tf.unique(ids, _gpu.position_type())
             return cls(rows, group_of_id, None)
