@@ -32,9 +32,14 @@ def enter(command=None):
     return False
 
 
-def _run_inside(command):
-    with socket.socket() as any_socket:  # a new network's loopback interface is down
+def start_loopback():
+    """A new network's loopback interface is down."""
+    with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+
+
+def _run_inside(command):
+    start_loopback()
     settings = {_INSIDE: "1", "no_grpc_proxy": "127.0.0.1,localhost"}
     os.execvpe(command[0], command, os.environ | settings)
 

@@ -3,6 +3,7 @@
 pytest puts this folder on `sys.path`, so any test can import `reference`.
 """
 
+import ctypes
 import gc
 import os
 import random
@@ -95,3 +96,20 @@ def seeded():
     # empty its cache of kernels, and make eager tests several times slower.
     random.seed(0)
     np.random.seed(0)
+
+
+@pytest.fixture(scope="module")
+def private_network():
+    """Gives this thread, and the servers that it starts, a network that nothing else can reach.
+
+    That takes root. For another user, run pytest under examples/private_network.py.
+    """
+    from examples.private_network import start_loopback
+
+    libc, new_network = ctypes.CDLL(None), 0x40000000
+    with open("/proc/thread-self/ns/net") as usual:
+        if entered := libc.unshare(new_network) == 0:
+            start_loopback()
+        yield
+        if entered:
+            assert libc.setns(usual.fileno(), new_network) == 0

@@ -15,7 +15,7 @@ from scenarios import Case, Job
 import tf_embag
 from examples.local_cluster import LocalCluster, free_addresses
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("private_network")]
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
@@ -65,7 +65,7 @@ def pytest_of(name, log, **environment):
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def cluster(private_network):
     with LocalCluster(workers=1, servers=2) as running:
         yield running
 

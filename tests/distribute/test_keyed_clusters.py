@@ -7,7 +7,7 @@ from test_clusters import pytest_of
 
 from examples.local_cluster import LocalCluster, free_addresses
 
-pytestmark = [pytest.mark.slow, pytest.mark.native]
+pytestmark = [pytest.mark.slow, pytest.mark.native, pytest.mark.usefixtures("private_network")]
 
 
 def test_keys_on_two_workers(tmp_path):

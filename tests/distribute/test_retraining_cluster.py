@@ -10,7 +10,7 @@ from examples.local_cluster import LocalCluster
 
 @pytest.mark.slow
 @pytest.mark.native
-def test_retraining_on_two_servers(tmp_path):
+def test_retraining_on_two_servers(private_network, tmp_path):
     with LocalCluster(workers=1, servers=2) as cluster:
         about = json.dumps(cluster.spec)
         with pytest_of("retraining_on_servers.py", tmp_path / "log", CLUSTER=about) as coordinator:
