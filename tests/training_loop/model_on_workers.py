@@ -46,6 +46,20 @@ def test_each_example_is_used_once_however_the_workers_read():
     np.testing.assert_array_equal(model.get_weights()[0], np.full((11, 1), -seen - 1))
 
 
+def test_shares_that_are_not_declared_are_refused(tmp_path):
+    model, ids = counter(STRATEGY, 11), np.arange(10)[INDEX::2]
+    (path := tmp_path / f"part{INDEX}.csv").write_text("id,y\n" + "".join(f"{i},0\n" for i in ids))
+    for data in [
+        [ids, np.zeros(5)],
+        [each_id().skip(5 * INDEX).take(5).batch(4)],
+        [tf.data.TextLineDataset(path).map(lambda line: (0, 0.0)).batch(4)],
+        [tf_embag.dataset(path, 4, label="y").map(lambda x, y: (x["id"], y))],
+        [tf_embag.dataset({"id": ids, "y": 0 * ids}, 4, label="y").map(lambda x, y: (x["id"], y))],
+    ]:
+        with pytest.raises(ValueError, match="different files or values"):
+            model.fit(*data, verbose=0)
+
+
 def test_only_the_chief_writes_files(tmp_path):
     model = counter(STRATEGY, 11)
     callbacks = [

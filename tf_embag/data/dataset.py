@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_embag._arguments import check_choice, check_count
+from tf_embag._internals import tf_training
 from tf_embag.backends.choice import runtime
 from tf_embag.data.keras_inputs import KerasInputs
 
@@ -142,6 +143,7 @@ def dataset(
             if count > 1:
                 records = records.take(np.arange(index, table.rows, count), native)
             batches = batching.from_memory(records)
+            contents = zlib.crc32(records.data[: 2**20], len(records))
         else:
             table.check_headers(outputs)
             pieces = share_of(table.pieces(), index, count)
@@ -149,6 +151,8 @@ def dataset(
             stream = Stream(pieces, outputs, limits, native)
             rows = sum(piece.size for piece in pieces) if table.counts_rows else None
             batches = batching.from_files(stream, rows, zlib.crc32(described.encode()))
+            contents = zlib.crc32(repr((table.sizes, table.file_names)).encode())
+        tf_training.note_contents(batches, contents)
         options, policies = tf.data.Options(), tf.data.experimental.AutoShardPolicy
         # Or a strategy with several workers would divide each worker's share again.
         options.experimental_distribute.auto_shard_policy = (

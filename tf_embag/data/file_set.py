@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 
@@ -51,6 +52,7 @@ class FileSet:
         self._inferred: dict[str, Stored] = {}
         self.counts_rows = not self._texts
         self.sizes = [file.version[0] for file in self._files]
+        self.file_names = [os.path.basename(path) for path, _ in found]
 
     def names(self) -> list[str]:
         return list(self._stored)

@@ -87,6 +87,14 @@ class WorkerAdapter(BatchAdapter):
         # The same shard on all workers is a subset of the data, such as a validation set.
         shards = team.gather_bytes(str(tf_training.shard_indices(self.dataset)).encode())
         self._is_sharded = is_off or len(set(shards)) > 1
+        contents = team.gather_bytes(str(tf_training.contents(self.dataset)).encode())
+        if not self._is_sharded and len(set(contents)) > 1:
+            raise ValueError(
+                "The workers' data starts from different files or values, so the chief cannot read "
+                "it for all. Give every worker the same data, and divide it with "
+                "tf_embag.dataset(..., shard=) or Dataset.shard if you like. If each dataset is a "
+                "share already, set its auto_shard_policy to OFF."
+            )
 
     def __iter__(self) -> Any:
         return self._own_batches() if self._is_sharded else self._chiefs_batches()
