@@ -1,3 +1,3 @@
 """Code that only opens the files of earlier releases."""
 
-from tf_embag.compat import checkpoints, pickles  # noqa: F401
+from tf_embag.compat import checkpoints, keras_files, pickles  # noqa: F401

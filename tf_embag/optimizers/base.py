@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import numbers
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
@@ -17,30 +16,17 @@ from tf_embag._internals import (
     tf_placement,
     tf_variables,
 )
-from tf_embag.backends import dispatch, marks
-from tf_embag.backends.choice import device_kind, is_native
-from tf_embag.backends.native import fusion
-from tf_embag.backends.portable import update as portable_update
+from tf_embag.backends import dispatch
 from tf_embag.backends.portable.grouping import safe_indices
 from tf_embag.backends.source import math_type
-from tf_embag.backends.step import Step, Target
 from tf_embag.distribute import devices, replicas, shards
 from tf_embag.optimizers import gradients as sparse
 from tf_embag.optimizers import saving
 from tf_embag.optimizers.averages import Averages
-from tf_embag.tables import position_weights
+from tf_embag.optimizers.updating import apply_rule
+from tf_embag.optimizers.weights import is_half, name_of, path_of, tables_among
 from tf_embag.tables.placement import explaining_a_full_gpu
-from tf_embag.tables.store import Store, store_of, table_name_of, updating
-
-
-class _Batch(NamedTuple):
-    """What the variables of one call of an executor's update have in common."""
-
-    dtype: str
-    decays: bool
-    penalizes: bool
-    by_rows: bool
-    home: str | None
+from tf_embag.tables.store import store_of, table_name_of
 
 
 class _Slots:
@@ -85,14 +71,14 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
         for variable in variables:
             if isinstance(keras_weights.unwrap(variable), tf_variables.ShardedVariable):
                 raise ValueError(
-                    f"'{_name(variable)}' is sharded, and Keras cannot train a sharded weight. "
+                    f"'{name_of(variable)}' is sharded, and Keras cannot train a sharded weight. "
                     "Split only the tables, with a MinSizePartitioner; for a ShardedVariable of "
                     "your own, pass its `variables`."
                 )
         if self.built:
             return
         super().build(variables)
-        for _, store in _tables(variables):
+        for _, store in tables_among(variables):
             store.claim(self)
         if self.use_ema:
             self.stand_in_for_averages(Averages(self))
@@ -118,9 +104,9 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
 
     def _new_slot(self, weight: Any, name: str | None, initializer: Any) -> Any:
         variable, shape = keras_weights.unwrap(weight), self.slot_shape(weight, name)
-        if shape == tuple(variable.shape) and not _is_half(variable):
+        if shape == tuple(variable.shape) and not is_half(variable):
             return super().add_variable_from_reference(weight, name, initializer)
-        label = f"{_path(weight)}_{name}".replace("/", "_").replace(":", "_")
+        label = f"{path_of(weight)}_{name}".replace("/", "_").replace(":", "_")
         dtype = math_type(tf.as_dtype(variable.dtype).name).name
         with self.strategy().extended.colocate_vars_with(variable):
             return self.add_variable(shape, initializer, dtype, name=label)
@@ -137,7 +123,7 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
         if self.loss_scale_factor is not None:
             grads = [sparse.divisible(gradient) for gradient in grads]
         with contextlib.ExitStack() as stack:
-            for weight, store in _tables(weights):
+            for weight, store in tables_among(weights):
                 stack.enter_context(store.claims.working())
                 if weight.constraint is not None:
                     self.note_any_row(weight)
@@ -156,7 +142,7 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
             if self.gradient_accumulation_steps:
                 self._accumulate(gradients, variables, is_sparse)
             else:
-                self._update(gradients, variables, is_sparse)
+                apply_rule(self, gradients, variables, is_sparse)
             if self.use_ema:
                 self.averages().update()
 
@@ -180,7 +166,7 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
         if (store := store_of(variable)) is not None:
             store.changes.note_unmarked_step(self)
 
-    def _slot(self, variable: Any, name: str) -> Any:
+    def slot_of(self, variable: Any, name: str) -> Any:
         return keras_weights.unwrap(self.slots_for(variable).get(name))
 
     def on_each_copy(self, variable: Any, function: Any, *args: Any) -> None:
@@ -196,9 +182,9 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
         """The gradient in the math type, with at most one non-zero slice for each row."""
         with devices.beside(variable):
             if not isinstance(gradient, tf.IndexedSlices):
-                return tf.cast(gradient, tf.float32) if _is_half(gradient) else gradient
+                return tf.cast(gradient, tf.float32) if is_half(gradient) else gradient
             device = keras_weights.unwrap(variable).device
-            return dispatch.sum_repeats(_name(variable), gradient, variable.shape[0], device)
+            return dispatch.sum_repeats(name_of(variable), gradient, variable.shape[0], device)
 
     def _clip(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
         if not (self.clipnorm or self.global_clipnorm or self.clipvalue):
@@ -213,7 +199,7 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
         self, gradients: list[Any], variables: list[Any], is_sparse: list[bool]
     ) -> None:
         steps = self.gradient_accumulation_steps
-        totals = [self._slot(variable, "gradient_accumulator") for variable in variables]
+        totals = [self.slot_of(variable, "gradient_accumulator") for variable in variables]
         for gradient, variable, total in zip(gradients, variables, totals, strict=True):
             self.note_any_row(variable)
             self.on_each_copy(total, lambda t, g, v=variable: _add(t, self._summed(g, v)), gradient)
@@ -225,94 +211,11 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
         def update() -> None:
             means = self._clip(list(map(mean, totals, variables)), variables)
             means = [sparse.all_rows(m) if s else m for m, s in zip(means, is_sparse, strict=True)]
-            self._update(means, variables, is_sparse)
+            apply_rule(self, means, variables, is_sparse)
             for total in totals:
                 self.on_each_copy(total, lambda t: t.assign(tf.zeros(t.shape, t.dtype)))
 
         tf.cond((self.calls_so_far() + 1) % steps == 0, update, lambda: None)
-
-    def _update(self, gradients: list[Any], variables: list[Any], is_sparse: list[bool]) -> None:
-        with updating(variables):
-            self._apply_rule(gradients, variables, is_sparse)
-
-    def _apply_rule(
-        self, gradients: list[Any], variables: list[Any], is_sparse: list[bool]
-    ) -> None:
-        rate = self.learning_rate
-        replicated = self.strategy().num_replicas_in_sync > 1
-        batches: dict[_Batch, list[Target]] = {}
-        for gradient, variable, by_rows in zip(gradients, variables, is_sparse, strict=True):
-            # A step moves the average of every row that has ever been trained.
-            if self.use_ema or not (by_rows and marks.updates_are_marked(_primary(variable))):
-                self.note_any_row(variable)
-            if (store := store_of(variable)) is not None:
-                store.costs.note_update(self, _kind_of_update(gradient, variable, by_rows))
-            mirrored = isinstance(keras_weights.unwrap(variable), tf.distribute.DistributedValues)
-            if not (replicated or mirrored) and (by_rows or _is_among_many_small(variable)):
-                dtype, decays = tf.as_dtype(variable.dtype).name, self._decays(variable)
-                kind = _Batch(
-                    dtype, decays, self._penalizes(variable), by_rows, devices.home_of(variable)
-                )
-                slices = gradient if by_rows else _as_slices(gradient)
-                batches.setdefault(kind, []).append(self._target(variable, variable, slices))
-            else:
-                update = self._updater(variable, by_rows)
-                self.on_each_copy(variable, update, gradient, rate)
-        for kind, targets in batches.items():
-            decay = self.weight_decay if kind.decays else 0.0
-            step = self._step(rate, kind.dtype, decay, kind.penalizes)
-            if not kind.by_rows:
-                step = replace(step, rule=self.dense_rule(targets[0].variable), every_row=True)
-            with devices.beside(targets[0].variable):
-                dispatch.update(targets, step)
-
-    def _decays(self, variable: Any) -> bool:
-        return _may_be_nonzero(self.decay_of(variable))
-
-    def _penalizes(self, variable: Any, by_rows: bool = True) -> bool:
-        """A matrix with a sparse gradient is a table too, whoever made it."""
-        is_table = table_name_of(variable) is not None or (by_rows and len(variable.shape) == 2)
-        return self.row_l2 > 0 and is_table
-
-    def _updater(self, variable: Any, by_rows: bool) -> Any:
-        """A function that updates one replica's copy of `variable`."""
-        decay, penalizes = self.decay_of(variable), self._penalizes(variable, by_rows)
-        slots = [self._slot(variable, name) for name in self.rule()[1]]
-        keras_can = not _is_half(variable) and all(s.shape == variable.shape for s in slots)
-
-        def update(copy: tf.Variable, gradient: Any, rate: Any) -> None:
-            if penalizes and not by_rows:
-                gradient = sparse.with_row_l2(gradient, copy, self.row_l2)
-            if keras_can and not by_rows:
-                if self._decays(variable):
-                    copy.assign_sub(copy * tf.cast(decay, copy.dtype) * tf.cast(rate, copy.dtype))
-                self.update_step(gradient, copy, rate)
-                return
-            target = self._target(variable, copy, gradient)
-            step = self._step(rate, copy.dtype.name, decay, penalizes and by_rows)
-            if by_rows:
-                dispatch.update([target], step)
-            else:
-                step = replace(step, rule=self.dense_rule(variable))
-                portable_update.update_dense(target, step)
-
-        return update
-
-    def _target(self, variable: Any, copy: Any, gradient: Any) -> Target:
-        slots = [self._slot(variable, name) for name in self.rule()[1]]
-        first_row = shards.place(variable).first_row
-        return Target(_name(variable), keras_weights.unwrap(copy), slots, gradient, first_row)
-
-    def _step(self, rate: Any, dtype: str, decay: float, penalizes: bool) -> Step:
-        math = math_type(dtype)
-        rate = tf.cast(tf.convert_to_tensor(rate), math)
-        settings = [
-            tf.cast(tf.convert_to_tensor(x, dtype_hint=math), math)
-            for x in (decay, rate, *self.settings(rate), *[2 * self.row_l2] * penalizes)
-        ]
-        number = tf.cast(self.calls_so_far(), tf.int64)
-        decays = _may_be_nonzero(decay)
-        return Step(self.rule()[0], tf.stack(settings), decays, number, self.seed, penalizes)
 
 
 def _checked_l2(row_l2: Any) -> float:
@@ -321,30 +224,6 @@ def _checked_l2(row_l2: Any) -> float:
     if not 0 <= float(row_l2) < float("inf"):
         raise ValueError(f"row_l2 must be finite and at least 0; got {row_l2}.")
     return float(row_l2)
-
-
-def _is_among_many_small(variable: Any) -> bool:
-    """Position weights share one call of the op, where Keras's update takes many nodes for each."""
-    if not position_weights.is_one(variable) or _is_half(variable):
-        return False
-    device = _primary(variable).device
-    return device_kind(device) == "CPU" and is_native(device)
-
-
-def _as_slices(vector: tf.Tensor) -> tf.IndexedSlices:
-    return tf.IndexedSlices(vector, tf.constant([*range(vector.shape[0])], tf.int64))
-
-
-def _kind_of_update(gradient: Any, variable: Any, by_rows: bool) -> str:
-    if not by_rows:
-        return "dense"
-    primary = _primary(variable)
-    fused = fusion.origin_of(gradient) and is_native(primary.device, primary.dtype.name)
-    return "fused" if fused else "sparse"
-
-
-def _tables(weights: Sequence[Any]) -> list[tuple[Any, Store]]:
-    return [(one, store) for one in weights if (store := store_of(one)) is not None]
 
 
 def _host(weight: Any) -> str | None:
@@ -359,23 +238,3 @@ def _add(total: tf.Variable, gradient: Any) -> None:
         total.scatter_add(tf.IndexedSlices(gradient.values, safe_indices(gradient.indices, total)))
     else:
         total.assign_add(gradient)
-
-
-def _may_be_nonzero(decay: Any) -> bool:
-    return tf.is_tensor(decay) or bool(decay)
-
-
-def _is_half(value: Any) -> bool:
-    return tf.as_dtype(value.dtype) in (tf.float16, tf.bfloat16)
-
-
-def _primary(variable: Any) -> Any:
-    return replicas.copies_of(keras_weights.unwrap(variable))[0]
-
-
-def _name(variable: Any) -> str:
-    return table_name_of(variable) or _path(variable)
-
-
-def _path(variable: Any) -> str:
-    return getattr(variable, "path", None) or variable.name

@@ -12,8 +12,9 @@ from tf_embag._internals import (
     keras_files,
 )
 from tf_embag.distribute import devices
+from tf_embag.optimizers.weights import tables_among
 from tf_embag.tables.optimizer_state import saved_state
-from tf_embag.tables.store import store_of
+from tf_embag.tables.store import Store, store_of
 
 BY_NAME = "by_name"
 """An entry that marks our files. Those without it, such as Keras's optimizers', go by position."""
@@ -26,12 +27,11 @@ def variables_by_entry(optimizer: Any) -> dict[str, list[Any]]:
 
 
 def save(optimizer: Any, entries: Any) -> None:
-    """The state of a table with keys is that of the instant at which its layer was saved."""
-    snapshots = [store.keys.files.snapshot(entries) for store in _keyed(optimizer)]
+    readers = [store.state_reader(entries, optimizer) for store in _stores(optimizer)]
 
     def read(values: Any) -> np.ndarray:
-        for snapshot in snapshots:
-            values = snapshot.of(values)
+        for reader in readers:
+            values = reader(values)
         return values.numpy()
 
     entries[BY_NAME] = np.ones((), np.uint8)
@@ -74,9 +74,9 @@ def load(optimizer: Any, entries: Any) -> None:
         )
         if not keras_files.skipping_mismatches():
             break
-    for store in _keyed(optimizer):  # whose rows may have moved to other shards
+    for store in _stores(optimizer):
         if {id(own[0]) for own in store.slots(optimizer).values()} <= set(map(id, loaded)):
-            store.keys.files.restoration(entries).slots_are_loaded(optimizer)
+            store.on_slots_loaded(entries, optimizer)
     if not errors:
         return
     problem = f"The state of optimizer '{optimizer.name}' does not fit: {' '.join(errors)}"
@@ -89,10 +89,8 @@ def load(optimizer: Any, entries: Any) -> None:
     warnings.warn(f"{problem} The rest of its state was loaded.", stacklevel=2)
 
 
-def _keyed(optimizer: Any) -> list[Any]:
-    """The stores with keys for which the optimizer has state."""
-    stores = dict.fromkeys(map(store_of, optimizer.known_variables()))
-    return [x for x in stores if x and x.keys is not None and optimizer in x.keys.rows.slots]
+def _stores(optimizer: Any) -> list[Store]:
+    return list(dict.fromkeys(store for _, store in tables_among(optimizer.known_variables())))
 
 
 def _slots_of_skipped_tables(optimizer: Any) -> set[int]:

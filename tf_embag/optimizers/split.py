@@ -69,7 +69,6 @@ class Split(keras.optimizers.MultiOptimizer):
         super().__init__(by_table, loss_scale_factor=loss_scale_factor, name=name)
         self._by_table = by_table
         self._loaded = False
-        self._file_is_by_name = True
 
     def build(self, var_list: Any) -> None:
         names = {table_name_of(variable) for variable in var_list} - {None}
@@ -111,18 +110,16 @@ class Split(keras.optimizers.MultiOptimizer):
 
     # Keras saves the inner optimizers too, so their state would otherwise be in the file twice.
     def save_own_variables(self, store: Any) -> None:
-        self._file_is_by_name = True
         store["0"], store[BY_NAME] = self.iterations.numpy(), np.ones((), np.uint8)
 
     def load_own_variables(self, store: Any) -> None:
-        self._file_is_by_name = BY_NAME in set(store.keys())
         self.iterations.assign(store["0"])
 
     @property
     def by_name(self) -> list[Optimizer]:
         # Keras goes through attributes alphabetically, and saves an optimizer where it first meets
-        # it. Files of release 0.1.0 have them under `optimizers`, in the order of the user's dict.
-        return list(named_optimizers(self).values()) if self._file_is_by_name else []
+        # it. Under `optimizers`, they would be in the order of the user's dict.
+        return list(named_optimizers(self).values())
 
 
 def named_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:

@@ -153,6 +153,17 @@ class Store:
                 pending=name == "gradient_accumulator",
             )
 
+    def state_reader(self, entries: Any, optimizer: Any) -> Callable[[Any], Any]:
+        """From a variable of the optimizer to the values that go with the rows in a Keras file."""
+        if self.keys is None or optimizer not in self.keys.rows.slots:
+            return lambda variable: variable
+        return self.keys.files.snapshot(entries).of
+
+    def on_slots_loaded(self, entries: Any, optimizer: Any) -> None:
+        """The optimizer's state follows the rows, which loading may move to other shards."""
+        if self.keys is not None and optimizer in self.keys.rows.slots:
+            self.keys.files.restoration(entries).slots_are_loaded(optimizer)
+
     def on_other_optimizer(self) -> Callable[[Any], NoReturn] | None:
         """Something other than a row optimizer may have updated the table.
 
