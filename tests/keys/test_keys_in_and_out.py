@@ -180,3 +180,31 @@ def test_assign_and_set_weights_reach_every_replica(mirrored):
     for one in (layer, other):
         read = tf.function(lambda bag=one: mirrored.run(lambda: bag(tf.constant([3, 4]))))
         np.testing.assert_array_equal(read().values, [vectors_for([3, 4])] * 2)
+
+
+@pytest.mark.parametrize("how", ["eagerly", "traced", "sharded", "on replicas"])
+def test_a_table_whose_output_the_loss_ignores_still_ends_its_steps(how, mirrored):
+    strategy = mirrored if how == "on replicas" else tf.distribute.get_strategy()
+    tables = {name: tf_embag.Table(name, 2, WIDTH, keys=Keys()) for name in ("a", "b", "absent")}
+    with strategy.scope(), splitting_tables(2 if how == "sharded" else 1):
+        (layer := tf_embag.layers.EmbeddingBagCollection(tables)).build()
+        (optimizer := Adagrad()).build(weights := layer.trainable_weights)
+
+    def step(keys):
+        with tf.GradientTape() as tape:
+            loss = loss_of(layer({"a": keys, "b": keys}, training=True)["a"])
+        optimizer.apply(tape.gradient(loss, weights), weights)
+
+    def run(keys):
+        strategy.run(step, (keys,))
+
+    run = run if how == "eagerly" else tf.function(run, autograph=False)
+    with pytest.warns(UserWarning) as caught:
+        for key in range(4):
+            run(tf.constant([key]))
+    assert any("'b' is looked up" in str(one.message) for one in caught)
+    stats = {name: key_map.stats() for name, key_map in layer.key_map.items()}
+    assert stats["b"] == stats["a"]
+    assert (stats["b"]["steps"], stats["b"]["admitted"], stats["absent"]["steps"]) == (4, 4, 0)
+    facts = tf_embag.summary(layer, optimizer)
+    assert [facts[name]["update"] == "frozen" for name in tables] == [False, True, True]

@@ -105,6 +105,9 @@ def give_rows(
         values = ops.embag_draw_row_lists(
             [one.handle for one in samples], entries, Tvalues=[one.dtype for one in samples]
         )
+    for table in tables:
+        if table.updates.taped:
+            table.updates.note_step_begun()
     for drawn, like in zip(values, samples, strict=True):
         drawn.set_shape([None, like.shape[1]])
     variables = [table.rows.store.variables[shard] for table in tables]

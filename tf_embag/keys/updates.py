@@ -30,6 +30,9 @@ class Updates:
         self._eagerly: bool | None = None
         self._ever = False
         self.taped = False  # whether the last call was recorded for a gradient
+        # Where a lookup for a gradient has begun a step: in these functions, or eagerly.
+        self._begun_in: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
+        self._begun_eagerly = False
 
     def note_call(self, trains: bool, taped: bool) -> None:
         self._ever, self.taped = self._ever or trains, taped
@@ -37,6 +40,17 @@ class Updates:
             self._in_trace[graphs[-1]] = self._in_trace.get(graphs[-1]) or trains
         elif trains or taped:
             self._eagerly = self._eagerly or trains
+
+    def note_step_begun(self) -> None:
+        if graphs := tf_functions.enclosing_graphs():
+            self._begun_in.add(graphs[-1])
+        else:
+            self._begun_eagerly = True
+
+    def step_has_begun(self) -> bool:
+        if graphs := tf_functions.enclosing_graphs():
+            return graphs[-1] in self._begun_in
+        return self._begun_eagerly
 
     def expect(self, batches: int) -> None:
         """A row optimizer has been built, which ends a step after this many batches."""
@@ -51,7 +65,7 @@ class Updates:
         if graphs := tf_functions.enclosing_graphs():
             trained = self._in_trace.get(graphs[-1])
         else:
-            trained, self._eagerly = self._eagerly, None
+            trained, self._eagerly, self._begun_eagerly = self._eagerly, None, False
         if not (self._ever if trained is None else trained) and self.key_map.admitting:
             raise ValueError(
                 f"Table '{self.rows.store.table.name}' is being trained, but its layer was not "

@@ -117,6 +117,8 @@ def _update(store: Store, model: keras.Layer, outer: Any, backend: str) -> tuple
     last = list(store.costs.updates)[-1:] if outer is None else [store.optimizer_of(outer)]
     if (optimizer := next(iter(last), None)) is None:
         return "frozen", "no optimizer has been given it yet; compile the model"
+    if not store.costs.reached:
+        return "frozen", "the loss of the last step did not depend on it"
     seen = store.costs.updates.get(optimizer)
     if reason := _why_dense(store, optimizer, seen):
         return "dense", reason

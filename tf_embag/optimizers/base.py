@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import numbers
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -119,7 +120,7 @@ class RowOptimizer(keras_optimizers.OptimizerHooks):
         given = None if trainable_variables is None else list(trainable_variables)
         weights, grads = self.known_variables() if given is None else given, list(grads)
         if len(grads) == len(weights):  # Keras refuses the rest
-            grads = list(map(sparse.without_detours, grads, weights))
+            grads = list(map(sparse.without_detours, _ending_steps(grads, weights), weights))
         if self.loss_scale_factor is not None:
             grads = [sparse.divisible(gradient) for gradient in grads]
         with contextlib.ExitStack() as stack:
@@ -224,6 +225,24 @@ def _checked_l2(row_l2: Any) -> float:
     if not 0 <= float(row_l2) < float("inf"):
         raise ValueError(f"row_l2 must be finite and at least 0; got {row_l2}.")
     return float(row_l2)
+
+
+def _ending_steps(gradients: list[Any], weights: Sequence[Any]) -> list[Any]:
+    """The gradients, with one of no rows for each table that has none and awaits an update."""
+    if all(gradient is None for gradient in gradients):  # which Keras refuses
+        return gradients
+    filled = list(gradients)
+    for i, weight in enumerate(weights):
+        if (store := store_of(weight)) is not None:
+            store.costs.reached = gradients[i] is not None
+            if gradients[i] is None and store.awaits_update():
+                warnings.warn(
+                    f"Table '{store.table.name}' is looked up, but the loss does not depend on it, "
+                    "so it is not trained. Use its output, or leave its features out.",
+                    stacklevel=1,
+                )
+                filled[i] = sparse.no_rows(weight)
+    return filled
 
 
 def _host(weight: Any) -> str | None:

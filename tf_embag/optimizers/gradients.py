@@ -93,6 +93,12 @@ def all_rows(dense: tf.Tensor) -> tf.IndexedSlices:
         return tf.IndexedSlices(dense, tf.range(dense.shape[0], dtype=tf.int64))
 
 
+def no_rows(table: Any) -> tf.IndexedSlices:
+    with devices.beside(table):
+        values, rows = tf.zeros([0, *table.shape[1:]], table.dtype), tf.zeros([0], tf.int64)
+        return tf.IndexedSlices(values, rows, tf.constant(list(table.shape), tf.int64))
+
+
 def with_row_l2(dense: tf.Tensor, table: Any, row_l2: float) -> tf.Tensor:
     """A table's dense gradient, with that of `row_l2` in the rows where it is not all zero."""
     math = math_type(table.dtype.name)

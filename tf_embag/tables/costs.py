@@ -20,6 +20,7 @@ class Costs:
         self._may_warn = table.input_dim * table.output_dim >= _LARGE
         self.updates: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         """For each row optimizer, "fused", "sparse" or "dense", as it was last run or traced."""
+        self.reached = True  # whether the loss depended on the table, in that step
 
     def note_update(self, optimizer: Any, kind: str) -> None:
         self.updates[optimizer] = kind

@@ -153,6 +153,10 @@ class Store:
                 pending=name == "gradient_accumulator",
             )
 
+    def awaits_update(self) -> bool:
+        """Whether a lookup has begun a step that must end, even if no gradient reaches the table."""
+        return self.keys is not None and self.keys.updates.step_has_begun()
+
     def state_reader(self, entries: Any, optimizer: Any) -> Callable[[Any], Any]:
         """From a variable of the optimizer to the values that go with the rows in a Keras file."""
         if self.keys is None or optimizer not in self.keys.rows.slots:
