@@ -69,3 +69,9 @@ def test_an_int32_input_never_merges_two_ids_or_keys(ids, form):
 def test_compiled_code_reads_the_keys_that_were_given():
     layer, keys = EmbeddingBag(1000, 2, keys="hash"), np.int64([[5], [WIDE]])
     assert_equal(predict(layer, keys, dtype="int32", jit_compile=True), layer(keys))
+
+
+def test_a_flag_is_not_traced_back_to_the_number_that_it_was_made_from():
+    counts = keras.Input((), dtype="int32")
+    model = keras.Model(counts, bag_layer()(keras.ops.cast(keras.ops.cast(counts, "bool"), "int32")))
+    assert_equal(model.predict(np.int64([0, 5]), verbose=0), E[:2])

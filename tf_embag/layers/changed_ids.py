@@ -41,10 +41,16 @@ def as_meant(ids: Any, what: str, tables: Sequence[Table], masked: bool) -> Any:
 def _steps_behind(values: tf.Tensor) -> list[tf.Operation]:
     """The ops that gave the values their type and shape, and last the one that made them."""
     steps = [values.op]
-    # An op that waits for another has been checked, as by `tf_embag.Model`.
-    while steps[-1].type in ("Cast", "Identity", *_RESHAPES) and not steps[-1].control_inputs:
+    while _passes_ids_on(steps[-1]):
         steps.append(steps[-1].inputs[0].op)
     return steps
+
+
+def _passes_ids_on(op: tf.Operation) -> bool:
+    # An op that waits for another has been checked, as by `tf_embag.Model`.
+    if op.type not in ("Cast", "Identity", *_RESHAPES) or op.control_inputs:
+        return False
+    return op.inputs[0].dtype != tf.bool  # a flag is an id of its own, whatever it was made from
 
 
 def _narrows(op: tf.Operation) -> bool:
