@@ -1,6 +1,7 @@
 """`items`, `assign` and `admitting`, and the guard against steps that never end."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from keyed_models import WIDTH, held, keyed_layer, loss_of, rows_of, train
@@ -85,6 +86,7 @@ def test_assign_evicts_by_the_policy_but_none_of_its_own_keys(evict, kept):
         ("lru", [5, 6, 5], None, "positions 0 and 2"),
         ("lru", [5, tf_embag.NO_ID], None, "position 1"),
         ("lru", [5, 77], None, "padding key"),
+        ("lru", {5, 6}, None, "has no order"),
         ("lru", [[5]], np.ones((1, WIDTH)), "must be a vector"),
         ("lru", [5], np.ones((1, 3)), r"shape \(1, 4\)"),
     ],
@@ -96,6 +98,18 @@ def test_a_refused_assign_changes_nothing(evict, keys, vectors, words):
     with pytest.raises(ValueError, match=words):
         layer.key_map.assign(keys, np.ones((len(keys), WIDTH)) if vectors is None else vectors)
     assert (as_dict(layer), layer.key_map.stats()) == before
+
+
+def test_the_keys_and_values_of_a_dict_can_be_assigned():
+    layer, vectors = built(), dict(zip([9, 2], vectors_for([9, 2]).tolist(), strict=True))
+    layer.key_map.assign(vectors.keys(), vectors.values())
+    assert as_dict(layer) == vectors
+
+
+@pytest.mark.parametrize("keys", [["a", None], ["a", 7], pd.Series(["a", np.nan])], ids=range(3))
+def test_a_key_that_is_no_string_among_strings_is_named(keys):
+    with pytest.raises(TypeError, match="position 1 holds"):
+        built().key_map.assign(keys, np.ones((2, WIDTH)))
 
 
 def test_a_quantized_table_takes_no_keys():

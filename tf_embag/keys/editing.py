@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import ValuesView
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -81,6 +82,12 @@ def _checked(rows: KeyedRows, given_keys: Any, given_vectors: Any) -> tuple[np.n
             f"Table '{table.name}' is quantized, so its keys can only be read and removed. Assign "
             "them before quantize."
         )
+    if isinstance(given_keys, set | frozenset):
+        raise ValueError(
+            "keys is a set, which has no order to pair its keys with the vectors. Pass a list."
+        )
+    if isinstance(given_vectors, ValuesView):
+        given_vectors = list(given_vectors)
     encoded, vectors = encode_keys(given_keys), np.asarray(given_vectors)
     if not isinstance(encoded, tf.Tensor) or encoded.shape.rank != 1:
         raise ValueError(f"keys must be a vector; got the shape {encoded.shape}.")

@@ -27,12 +27,23 @@ def encode_keys(keys: Any) -> Any:
         keys: A dense, ragged or sparse tensor, an array or a list. The result has the same form.
             The empty string becomes `NO_ID`.
     """
-    if isinstance(keys, AbstractSet) or getattr(keys, "dtype", None) is np.dtype(object):
+    holds_objects = getattr(getattr(keys, "dtype", None), "kind", None) == "O"  # pandas's text too
+    if isinstance(keys, AbstractSet) or holds_objects:
         keys = list(keys)
     if isinstance(keys, list | tuple | int):  # no NumPy type holds both -1 and 2**63
+        _check_one_kind(tf.nest.flatten(keys))
         keys = tf.nest.map_structure(_python_key, keys)
     tensor = as_tensor(keys, tf.int64)
     return with_values(tensor, integer_keys(values_of(tensor)))
+
+
+def _check_one_kind(keys: list[Any]) -> None:
+    others = [i for i, key in enumerate(keys) if key is None or isinstance(key, int | float)]
+    if others and any(isinstance(key, str | bytes) for key in keys):
+        raise TypeError(
+            f"The keys are strings, but position {others[0]} holds {keys[others[0]]!r}. Give a "
+            'missing key as "", and strings and integers in separate calls.'
+        )
 
 
 def _python_key(key: Any) -> Any:
