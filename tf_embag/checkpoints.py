@@ -37,9 +37,10 @@ def checkpoint(model: keras.Layer, optimizer: Any = None) -> tf.train.Checkpoint
     `tf.train.Checkpoint(model)` silently leaves out state that Keras keeps in lists, such as the
     slots under `Split`. This one leaves out nothing, so that training resumes to the same bits.
     Each parameter server writes and reads its own shards, and the files restore with any number
-    of shards, or on one machine. A collection's tables and their optimizer state are saved by name,
-    so the features may be declared in another order. After `quantize`, it saves the packed tables,
-    which restore into a model that is quantized in the same way.
+    of shards, or on one machine, unless a table is float16. A collection's tables and their
+    optimizer state are saved by name, so the features may be declared in another order. After
+    `quantize`, it saves the packed tables, which restore into a model that is quantized in the
+    same way.
 
     ```python
     path = tf_embag.checkpoint(model).save("checkpoints/step")
@@ -74,6 +75,14 @@ class _Layout:
             self._check_keys(os.fspath(path))
         try:
             yield
+        except tf.errors.InvalidArgumentError as error:
+            if "Dtype half not supported" not in error.message:
+                raise
+            raise ValueError(
+                "This checkpoint holds a float16 table in another number of shards, which "
+                "TensorFlow cannot cut anew. Restore it with the number that it was saved with, "
+                "and move it with save_weights and load_weights. bfloat16 has no such limit."
+            ) from error
         finally:  # a read that fails may have written some variables
             for store in self._stores().values():
                 store.changes.note_assignment()

@@ -188,3 +188,19 @@ def test_a_checkpoint_holds_a_tokenizers_vocabulary(tmp_path):
     path = tf_embag.checkpoint(saved).save(str(tmp_path / "step"))
     tf_embag.checkpoint(fresh).restore(path).assert_consumed()
     assert_same_bits(fresh(tf.constant(["a"])), saved(tf.constant(["a"])))
+
+
+def test_a_float16_table_changes_its_shards_through_a_weights_file_alone(tmp_path):
+    def model(shards):
+        with splitting_tables(shards):
+            layer = tf_embag.layers.EmbeddingBag(6, 2, dtype="float16")
+            return keras.Sequential([keras.Input([1], dtype="int64"), layer])
+
+    saved, same, other = model(2), model(2), model(3)
+    path = tf_embag.checkpoint(saved).write(tmp_path / "step")
+    with pytest.raises(ValueError, match=r"float16.*save_weights"):
+        tf_embag.checkpoint(other).read(path)
+    tf_embag.checkpoint(same).read(path).assert_consumed()
+    same.save_weights(tmp_path / "model.weights.h5")
+    other.load_weights(tmp_path / "model.weights.h5")
+    np.testing.assert_array_equal(*(np.concatenate(one.get_weights()) for one in (other, saved)))
