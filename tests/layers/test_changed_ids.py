@@ -73,5 +73,7 @@ def test_compiled_code_reads_the_keys_that_were_given():
 
 def test_a_flag_is_not_traced_back_to_the_number_that_it_was_made_from():
     counts = keras.Input((), dtype="int32")
-    model = keras.Model(counts, bag_layer()(keras.ops.cast(keras.ops.cast(counts, "bool"), "int32")))
+    model = keras.Model(
+        counts, bag_layer()(keras.ops.cast(keras.ops.cast(counts, "bool"), "int32"))
+    )
     assert_equal(model.predict(np.int64([0, 5]), verbose=0), E[:2])

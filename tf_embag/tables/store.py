@@ -154,7 +154,7 @@ class Store:
             )
 
     def awaits_update(self) -> bool:
-        """Whether a lookup has begun a step that must end, even if no gradient reaches the table."""
+        """Whether a lookup has begun a step, which must end even if the table gets no gradient."""
         return self.keys is not None and self.keys.updates.step_has_begun()
 
     def state_reader(self, entries: Any, optimizer: Any) -> Callable[[Any], Any]:
