@@ -116,7 +116,7 @@ def test_a_regularizer_and_a_constraint_see_the_whole_table():
 
     options = {"embeddings_regularizer": "orthogonal_regularizer"}
     options["embeddings_constraint"] = keras.constraints.MaxNorm(3, axis=0)
-    with splitting_tables(2), pytest.warns(UserWarning, match="weight_decay"):
+    with splitting_tables(2), pytest.warns(UserWarning, match="row_l2"):
         layer = bag_layer(**options)
     assert_close(step(layer), step(bag_layer(**options)))
 

@@ -141,7 +141,7 @@ class Exported(Portable):
         for lookup, (tensor, place) in given.items():
             if place is not None:
                 joined.setdefault(tensor, {})[place] = lookup
-        pooled = {}
+        pooled: dict[Lookup, tf.Tensor] = {}
         for tensor, own in joined.items():
             places = range(tensor.joined_features or 0)
             read = [columns[own[place]] if place in own else None for place in places]
