@@ -87,3 +87,15 @@ def test_keys_go_in_and_out_of_the_servers():
     np.testing.assert_equal((np.sort(found), rows[np.argsort(found)]), (keys, vectors))
     facts = tf_embag.summary(other.model)["items"]
     assert (facts["device"].count("/job:ps"), facts["update"]) == (2, "fused")
+
+
+def test_a_quantized_table_stays_beside_its_maps(tmp_path):
+    job, keys = KeyedJob(40, STRATEGY.scope()), np.arange(30)
+    job.key_map.assign(keys, np.outer(keys, np.ones(job.layer.embeddings["items"].shape[1])))
+    job.layer.quantize("int8")
+    assert job.key_map.remove(keys[10:]) == 20
+    job.model.save_weights(tmp_path / "model.weights.h5")
+    (alone := KeyedJob(40)).layer.quantize("int8")
+    alone.model.load_weights(tmp_path / "model.weights.h5")
+    found, rows = alone.key_map.items()
+    np.testing.assert_equal((np.sort(found), rows[:, 0]), (keys[:10], found))

@@ -1,10 +1,11 @@
 """`items`, `assign` and `admitting`, and the guard against steps that never end."""
 
+import keras
 import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
-from keyed_models import WIDTH, held, keyed_layer, loss_of, rows_of, train
+from keyed_models import WIDTH, compiled, held, keyed_layer, loss_of, rows_of, train
 from local_shards import splitting_tables
 
 import tf_embag
@@ -110,6 +111,22 @@ def test_the_keys_and_values_of_a_dict_can_be_assigned():
 def test_a_key_that_is_no_string_among_strings_is_named(keys):
     with pytest.raises(TypeError, match="position 1 holds"):
         built().key_map.assign(keys, np.ones((2, WIDTH)))
+
+
+@pytest.mark.parametrize("shards_asked", [1, 3])
+def test_a_sharded_table_removes_and_saves_its_keys_once_quantized(shards_asked, tmp_path):
+    layer, keys = built(12, shards=2), np.arange(1, 13)
+    layer.key_map.assign(keys, vectors_for(keys))
+    with splitting_tables(shards_asked):  # packed rows are smaller, so a partitioner makes fewer
+        layer.quantize("int8")
+    kept = {key: row for key, row in as_dict(layer).items() if key % 2}
+    assert layer.key_map.remove(keys[1::2]) == 6
+    assert as_dict(layer) == kept
+    compiled(layer).save(tmp_path / "model.keras")
+    assert as_dict(keras.saving.load_model(tmp_path / "model.keras").get_layer("bag")) == kept
+    path, other = tf_embag.checkpoint(layer).write(tmp_path / "step"), built(12, quantized="int8")
+    tf_embag.checkpoint(other).read(path).assert_consumed()
+    assert as_dict(other) == kept
 
 
 def test_a_quantized_table_takes_no_keys():

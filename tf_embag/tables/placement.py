@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_embag._internals import tf_placement, tf_saved_models
+from tf_embag._internals import tf_placement, tf_saved_models, tf_variables
 from tf_embag.distribute import replicas, shards
 from tf_embag.tables.table import Table
 
@@ -71,6 +71,16 @@ def create_variable(
     tf_placement.access_in_place(variable)
     tf_saved_models.load_on_host(variable)
     return variable
+
+
+def create_bytes_beside(variables: Sequence[Any], name: str, width: int) -> Any:
+    """A table of zero bytes with the rows and the servers of these shards, under any strategy."""
+    parts = []
+    for i, shard in enumerate(variables):
+        with tf.device(shard.device):
+            zeros = tf.zeros([shard.shape[0], width], tf.uint8)
+            parts.append(tf_variables.unmirrored_variable(zeros, f"{name}/part_{i}"))
+    return parts[0] if len(parts) == 1 else tf_variables.ShardedVariable(parts, name)
 
 
 @contextlib.contextmanager

@@ -99,16 +99,22 @@ class VariableStore(Store):
     def _add_floats(self, layer: keras.Layer) -> None:
         table = self.table
         dtype = table.dtype or layer.variable_dtype
-        self._add(layer, dtype, table.fresh_initializer(), table.trainable)
+        self._add(layer, self._create(dtype, table.fresh_initializer()), table.trainable)
         weights.regularize_and_constrain(self.weights, table, layer.variable_dtype)
         initial_values.zero_padding_row(table, keras_weights.unwrap(self._whole))
 
     def _add_bytes(self, layer: keras.Layer) -> None:
-        self._add(layer, "uint8", keras.initializers.Zeros(), trainable=False)
+        if self.keys is not None and self.placement.served:  # each map is of one shard's rows
+            created = placement.create_bytes_beside(self.variables, self.weight_name, self.shape[1])
+        else:
+            created = self._create("uint8", keras.initializers.Zeros())
+        self._add(layer, created, trainable=False)
 
-    def _add(self, layer: keras.Layer, dtype: str, initializer: Any, trainable: bool) -> None:
+    def _create(self, dtype: str, initializer: Any) -> Any:
         draw = initial_values.row_initializer(self.table.name, initializer, self.shape, dtype)
-        created = placement.create_variable(self.table, self.weight_name, self.shape, dtype, draw)
+        return placement.create_variable(self.table, self.weight_name, self.shape, dtype, draw)
+
+    def _add(self, layer: keras.Layer, created: Any, trainable: bool) -> None:
         self.variables = shards.shards_of(created)
         self.placement = placement.Placement.of(self.variables, self.table)
         self.weights = weights.add_weights(layer, self.weight_name, self.variables, trainable)
