@@ -204,3 +204,16 @@ def test_a_float16_table_changes_its_shards_through_a_weights_file_alone(tmp_pat
     same.save_weights(tmp_path / "model.weights.h5")
     other.load_weights(tmp_path / "model.weights.h5")
     np.testing.assert_array_equal(*(np.concatenate(one.get_weights()) for one in (other, saved)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("portable", [pytest.param(False, marks=pytest.mark.native), True])
+def test_a_sharded_table_with_weighted_ids_is_exported(portable, tmp_path):
+    with splitting_tables(2):
+        layer = bag_layer()
+    inputs = [keras.Input([2], dtype=kind, name=kind) for kind in ("int64", "float32")]
+    tf_embag.export(keras.Model(inputs, {"v": layer(*inputs)}), tmp_path, portable=portable)
+    loaded = tf.saved_model.load(tmp_path)
+    ids, weights = tf.constant([[5, 0]], tf.int64), tf.constant([[1.0, 3]])
+    answer = loaded.signatures["serving_default"](int64=ids, float32=weights)
+    assert_close(answer["v"], [(E[5] + 3 * E[0]) / 4])

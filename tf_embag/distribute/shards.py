@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_embag._graphs import is_for_serving
 from tf_embag._internals import (
     keras_weights,
     tf_gradients,
@@ -83,6 +84,8 @@ def run_on_server(
     Only the first result has a gradient: for the shard, and for the tensors in `others`.
     """
     with on_server(shard):
+        if is_for_serving():  # a SavedModel would have to hold the functions below, and may fail to
+            return list(function())
         handle = tf_gradients.watched_handle(shard)
         (result, *rest), differentiate = _recorded(function, [handle, *others])
 
