@@ -47,10 +47,19 @@ class SaveChanges(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         # Keras has no hook after all callbacks, but it puts the model's History behind them.
-        if (history := getattr(self.model, "history", None)) is not None:
-            _after_next_train_end(history, self.on_train_end)
+        history = getattr(self.model, "history", None)
+        self._history_is_behind, self._has_begun_epoch = history is not None, False
+        if history is not None:
+            _after_next(history, "on_epoch_begin", self._note_history)
+            _after_next(history, "on_train_end", self.on_train_end)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if not self._history_is_behind:
+            raise ValueError(
+                "SaveChanges writes its last file after the model's History callback, so that it "
+                "has the weights that other callbacks restore. List a keras.callbacks.History last."
+            )
+        self._has_begun_epoch = True
         self._steps_before_epoch = self._steps
 
     # Overriding this also keeps Keras from calling the callback while the next steps run.
@@ -69,6 +78,9 @@ class SaveChanges(keras.callbacks.Callback):
         if self._steps > self._steps_saved or (self.log is not None and self.log.lacks_edits()):
             self._save()
 
+    def _note_history(self) -> None:
+        self._history_is_behind = self._has_begun_epoch
+
     def _save(self) -> None:
         if not workers.writes_files(self.model):
             return
@@ -81,12 +93,12 @@ class SaveChanges(keras.callbacks.Callback):
         self._steps_saved = self._steps
 
 
-def _after_next_train_end(callback: keras.callbacks.Callback, action: Callable[[], None]) -> None:
-    own = callback.on_train_end
+def _after_next(callback: keras.callbacks.Callback, event: str, action: Callable[[], None]) -> None:
+    own = getattr(callback, event)
 
-    def on_train_end(logs: Any = None) -> None:
-        vars(callback).pop("on_train_end", None)
-        own(logs)
+    def once(*arguments: Any) -> None:
+        vars(callback).pop(event, None)
+        own(*arguments)
         action()
 
-    callback.on_train_end = on_train_end
+    setattr(callback, event, once)

@@ -193,6 +193,20 @@ def test_the_callback_saves_the_weights_that_early_stopping_restores(order, tmp_
     assert "on_train_end" not in vars(history)
 
 
+@pytest.mark.parametrize("lost", [False, True], ids=["History is first", "Keras keeps none"])
+def test_the_callback_refuses_a_run_whose_last_weights_it_might_miss(lost, tmp_path, monkeypatch):
+    callbacks = (
+        [SaveChanges(tmp_path)] if lost else [keras.callbacks.History(), SaveChanges(tmp_path)]
+    )
+    model = table_only(optimizers.SGD(0.1))
+    if lost:
+        monkeypatch.setattr(
+            type(model), "history", property(lambda _: None, lambda *_: None), False
+        )
+    with pytest.raises(ValueError, match="History last"):
+        model.fit(np.arange(5)[:, None], np.ones((5, 2)), verbose=0, callbacks=callbacks)
+
+
 @pytest.mark.parametrize("kept", [None, 100], ids=["whole", "in part"])
 def test_a_log_goes_on_after_a_rename_that_copies_and_then_fails(kept, tmp_path, monkeypatch):
     def copy_and_fail(source, target):
