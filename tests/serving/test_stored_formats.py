@@ -69,6 +69,26 @@ def test_a_saved_model_serves(folder, kind):
     assert_scores(names["scores"], folder)
 
 
+@pytest.mark.native
+@each_release
+def test_a_native_saved_model_has_the_gradients_of_its_portable_twin(folder):
+    def gradients(kind):
+        loaded = tf.saved_model.load(str(folder / kind))  # which owns the variables
+        serve = loaded.signatures["serving_default"]
+        specs = serve.structured_input_signature[1]
+        request = {name: tf.constant(x, specs[name].dtype) for name, x in REQUEST.items()}
+        with tf.GradientTape() as tape:
+            tape.watch(request["counts_values"])
+            scores = serve(**request)["score"]
+        found = tape.gradient(scores, [request["counts_values"], *serve.variables])
+        return [tf.convert_to_tensor(one) for one in found if one is not None]
+
+    native = gradients("native")
+    assert len(native) == 6  # the weights, three tables, and a dense layer's two variables
+    for own, expected in zip(native, gradients("portable"), strict=True):
+        np.testing.assert_allclose(own, expected, atol=1e-6)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("portable", "setup"),
