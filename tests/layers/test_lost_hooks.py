@@ -7,7 +7,13 @@ import tensorflow as tf
 from keras.src.backend.tensorflow import optimizer as keras_tf_optimizer
 
 import tf_embag
-from tf_embag._internals import keras_files, keras_layers, keras_optimizers, keras_weights
+from tf_embag._internals import (
+    keras_files,
+    keras_layers,
+    keras_optimizers,
+    keras_trainer,
+    keras_weights,
+)
 from tf_embag.layers import EmbeddingBag, EmbeddingBagCollection
 from tf_embag.optimizers import SGD
 from tf_embag.tables.weights import TableWeight
@@ -110,3 +116,12 @@ def test_xla_refuses_keys_if_auto_could_not_be_kept_from_it(monkeypatch):
     model.compile(SGD(), "mse", jit_compile=keras.src.trainers.trainer.model_supports_jit(model))
     with pytest.raises(ValueError, match="jit_compile=False"):
         model.train_on_batch(IDS, TARGET)
+
+
+@pytest.mark.parametrize("hook", ["_convert_inputs_to_tensors", "_maybe_symbolic_build"])
+def test_a_model_refuses_a_keras_that_would_not_call_it(hook, monkeypatch):
+    for owner in keras_trainer.Functional.__mro__:
+        if hook in vars(owner):
+            monkeypatch.delattr(owner, hook)
+    with pytest.raises(RuntimeError, match=rf"{hook}.*use keras\.Model"):
+        tf_embag.Model()

@@ -84,7 +84,8 @@ def test_batches_are_unpacked_only_inside_the_graph(monkeypatch):
 
 
 @pytest.mark.parametrize("shape", [(None, 2), None])
-def test_a_users_own_step_may_need_sizes_that_the_dataset_does_not_declare(shape):
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_users_own_step_may_need_sizes_that_the_dataset_does_not_declare(shape, jit_compile):
     class Counting(tf_embag.Model):
         def train_step(self, data):
             return super().train_step(data) | {"examples": data[0].shape[0] + 0}
@@ -94,7 +95,8 @@ def test_a_users_own_step_may_need_sizes_that_the_dataset_does_not_declare(shape
 
     spec = tf.TensorSpec(shape, tf.int64), tf.TensorSpec((None, 1))
     data = tf.data.Dataset.from_generator(generate, output_signature=spec)
-    assert compiled(small(Counting)).fit(data, verbose=0).history["examples"] == [4]
+    model = compiled(small(Counting), jit_compile=jit_compile)
+    assert model.fit(data, verbose=0).history["examples"] == [4]
 
 
 def test_a_batch_that_cannot_be_read_changes_nothing():

@@ -29,6 +29,16 @@ __all__ = [
 class HookedModel(keras.Model):
     """Passes the private methods that Keras calls on a model to a subclass's `_on_*` methods."""
 
+    @staticmethod
+    def _check_hooks() -> None:
+        """Without the third hook, that of `jit_compile="auto"`, a model only loses speed."""
+        hooks = (Functional, "_convert_inputs_to_tensors"), (keras.Model, "_maybe_symbolic_build")
+        if lost := [name for owner, name in hooks if not hasattr(owner, name)]:
+            raise RuntimeError(
+                f"Keras {keras.__version__} has no {lost[0]}, which tf_embag.Model needs. Upgrade "
+                "tf_embag, install an earlier Keras, or use keras.Model."
+            )
+
     def _convert_inputs_to_tensors(self, flat_inputs: list[Any]) -> list[Any]:
         return super()._convert_inputs_to_tensors(self._on_inputs(flat_inputs))
 

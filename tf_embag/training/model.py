@@ -48,6 +48,7 @@ class Model(keras_trainer.HookedModel):
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._check_hooks()
         is_functional = keras_trainer.functional_init_arguments(args, kwargs)
         if is_functional and not isinstance(self, keras_trainer.Functional):
             # Keras would change this class's own bases, after which it could not be subclassed.

@@ -110,7 +110,8 @@ class Steps:
         if is_open and keras_trainer.is_unbuilt(self.model):
             return None
         try:
-            return function.get_concrete_function(batch.packed)
+            with tf.variable_creator_scope(_with_its_value):
+                return function.get_concrete_function(batch.packed)
         except (TypeError, ValueError):
             return None  # Keras traces with the batch's own sizes, and raises any other error again
 
@@ -184,3 +185,11 @@ class Steps:
 
     def _run_by_keras(self, data: Any) -> Any:
         return self.keras_function([data] if self.kind == "predict" else iter([data]))
+
+
+def _with_its_value(create: Callable[..., Any], **arguments: Any) -> Any:
+    """TensorFlow initializes new variables when a trace ends, and so not if it fails."""
+    if tf.distribute.has_strategy() or tf.is_symbolic_tensor(arguments.get("initial_value")):
+        return create(**arguments)
+    with tf.init_scope():
+        return create(**arguments)
