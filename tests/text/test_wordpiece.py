@@ -19,7 +19,7 @@ import tokenizers
 import tf_embag
 from tf_embag.layers import Tokenizer
 
-pytest.importorskip("tensorflow_text", reason="docs/subwords.md says how to install it")
+pytest.importorskip("tensorflow_text", reason="docs/install.md says how to install it")
 example = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "examples/sentence_embedding.py"))
 
 TEXTS = [
