@@ -107,6 +107,23 @@ def test_a_null_count_reaches_a_model_as_nan_and_leaves_the_other_rows_alone():
     assert model.evaluate(tf_embag.dataset(frame, 3, inputs=model, label="y"), verbose=0) == 0
 
 
+def test_boolean_labels_take_class_weights():
+    x = keras.Input([1], name="x")
+    model = tf_embag.Model(x, keras.layers.Dense(1, kernel_initializer="ones")(x))
+    model.compile("sgd", "mae")
+    batches = tf_embag.dataset({"x": [5, 5], "y": [True, False]}, 2, inputs=model, label="y")
+    history = model.fit(batches, class_weight={0: 1.0, 1: 3.0}, verbose=0).history
+    assert history["loss"] == [(3 * 4 + 5) / 2]
+
+
+def test_a_forgotten_label_is_named():
+    x = keras.Input([1], name="x")
+    model = tf_embag.Model(x, keras.layers.Dense(1)(x))
+    model.compile("sgd", "mae")
+    with pytest.raises(ValueError, match=r"without labels.*label="):
+        model.fit(tf_embag.dataset({"x": [5], "y": [1]}, 2, inputs=model), verbose=0)
+
+
 # Keras warns of the dict whose keys are not its inputs' names, and goes by the keys.
 @pytest.mark.filterwarnings("ignore:When providing `inputs` as a dict")
 @pytest.mark.parametrize("structure", ["list", "dict", "nested", "sequential"])

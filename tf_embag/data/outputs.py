@@ -180,6 +180,8 @@ def _as_stored(data: Described, request: Request, name: str, role: str | None = 
         unparsed = data.stored(name, infer=False)
         if all(one.kind == "text" for one in unparsed):
             stored, dtype = unparsed, tf.float64
+    if request.inputs and dtype == tf.bool:
+        dtype = tf.int64  # Keras's class_weight takes no booleans
     _check_kinds(name, stored, dtype)
     null_error = _null_error(name, role, name in request.dtypes and dtype.is_floating)
     if not (role or asked or shape) and dtype == tf.int64:

@@ -133,7 +133,15 @@ class Model(keras_trainer.HookedModel):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Any:
-        loss = super().compute_loss(x, y, y_pred, sample_weight, training)
+        try:
+            loss = super().compute_loss(x, y, y_pred, sample_weight, training)
+        except (AttributeError, TypeError, ValueError) as error:
+            if y is not None or not self.loss:  # a loss of the user's own may need no labels
+                raise
+            raise ValueError(
+                f"The loss of model '{self.name}' failed on a batch without labels. Name their "
+                "column, as in tf_embag.dataset(..., label='clicked'), or pass y."
+            ) from error
         return replicas.weighed_by_share(self, loss)
 
     def get_metrics_result(self) -> dict[str, Any]:
