@@ -83,6 +83,11 @@ REFUSED = {
     "short row.csv": (CLEAN + "8,9\n", "2 cells, but there are 5 columns: '8,9'"),
     "open quote.csv": (CLEAN.replace("a|b", '"a|b'), "quote .* never closed"),
     "open last quote.csv": (CLEAN.replace(",1\n", ',"1\n'), "quote .* never closed"),
+    "stray quotes.csv": (
+        CLEAN.replace("a|b", '"a|b').replace("NA,", 'NA,27" tv'),
+        r"quote .* '\"a\|b,1'.*quotes=False",
+    ),
+    "quoted word.csv": (CLEAN.replace("a|b", '"a" b'), "closed before the cell ends"),
     "bad label.csv": (CLEAN.replace(",1\n", ",#N/A!\n"), "Column 'y'.*'#N/A!'"),
     "no label.csv": (CLEAN.replace(",1\n", ",\n"), "label 'y' has a null"),
     "latin.csv": (CLEAN.replace("NA", "é").encode("latin-1"), "UTF-?8"),
@@ -111,6 +116,22 @@ def test_without_inputs_the_types_are_those_that_arrow_infers(tmp_path):
     expected = {"id": [1], "zip": [7], "share": [0.5], "day": [86400], "word": [b"a"]}
     assert columns(tf_embag.dataset(path, 4)) == expected
     assert columns(tf_embag.dataset(path, 4, dtypes={"zip": str}))["zip"] == [b"007"]
+
+
+def test_inferred_hashes_of_64_bits_are_not_rounded(tmp_path):
+    path = save(tmp_path / "a.csv", f"id,large\n{2**64 - 1},1e19\n{2**53 + 1},0.5\n")
+    assert columns(tf_embag.dataset(path, 4)) == {"id": [-1, 2**53 + 1], "large": [1e19, 0.5]}
+
+
+@pytest.mark.parametrize("suffix", ["tsv", "tsv.gz"])
+def test_without_quotes_every_line_is_a_row_as_it_is_written(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(delimited, "LONGEST_ROW_BYTES", 200)
+    queries = [b'"red shoes', b"lamp", b'27"', b'"a" b', b'""'] * 200
+    text = b'"query\trow\n' + b"".join(b"%s\t%d\n" % (q, i) for i, q in enumerate(queries))
+    path = save(tmp_path / f"a.{suffix}", gzip.compress(text) if "gz" in suffix else text)
+    expected = {'"query': queries, "row": list(range(1000))}
+    assert columns(tf_embag.dataset(path, 500, quotes=False)) == expected
 
 
 def test_files_may_order_their_columns_differently_but_must_have_them_all(tmp_path):

@@ -30,6 +30,7 @@ def dataset(
     shard: tuple[int, int] | None = None,
     sep: str | None = None,
     names: Sequence[str] | None = None,
+    quotes: bool = True,
     list_sep: str | None = None,
     join: Mapping[str, Sequence[str]] | None = None,
     columns: Sequence[str] | None = None,
@@ -62,6 +63,8 @@ def dataset(
         shard: `(index, count)`, to read one of `count` nearly equal shares of the rows.
         sep: The character between the cells of a text file. By default, its suffix decides.
         names: The columns of text files that have no header.
+        quotes: Whether a cell of text that starts with `"` is quoted, as in CSV. With False, that
+            is a character like any other, as in most raw logs.
         list_sep: What separates the items in a cell of text, for the inputs that take lists.
         join: For each joined batch, its columns in the order of the layer's features. It is ragged,
             `[batch, features, None]`, and holds int64 ids, with strings as their integer keys.
@@ -83,6 +86,7 @@ def dataset(
     """
     if importlib.util.find_spec("pyarrow") is None:
         raise ImportError("tf_embag.dataset needs pyarrow. Install it with: pip install pyarrow")
+    from tf_embag.data.delimited import TextFormat
     from tf_embag.data.file_set import FileSet
     from tf_embag.data.in_memory import InMemory
     from tf_embag.data.outputs import Request, plan_outputs
@@ -121,7 +125,8 @@ def dataset(
     if declared:
         declared.check_joins(request.joins)
 
-    table = InMemory(data) if paths is None else FileSet(paths, sep, names)
+    text_format = TextFormat(sep, names, quotes)
+    table = InMemory(data) if paths is None else FileSet(paths, text_format)
     outputs = plan_outputs(table, request)
 
     def read(*records: tf.Tensor) -> Any:

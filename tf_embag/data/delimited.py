@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,7 +27,21 @@ ADVICE = (
     "pass names. If another character separates the cells, pass sep."
 )
 
+_QUOTE_ADVICE = (
+    "If the file does not quote its cells, pass quotes=False. Otherwise, write such a cell within "
+    'quotes, and its own quotes twice, as in """a".'
+)
+
 _LINE_END = re.compile(rb"[\r\n]")
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+
+class TextFormat(NamedTuple):
+    """The arguments of `dataset` that describe text files."""
+
+    sep: str | None
+    names: list[str] | None
+    quotes: bool
 
 
 def suffixes(path: str) -> tuple[str, str | None]:
@@ -41,7 +55,9 @@ class DelimitedFile:
 
     rows = None
 
-    def __init__(self, path: str, sep: str | None, names: list[str] | None) -> None:
+    def __init__(self, path: str, text_format: TextFormat) -> None:
+        sep, names, quotes = text_format
+        self._quote = '"' if quotes else False
         suffix, self._compression = suffixes(path)
         if sep is None and suffix not in SEPARATORS:
             raise ValueError("Its suffix is not .csv or .tsv, so pass sep to give the separator.")
@@ -70,6 +86,12 @@ class DelimitedFile:
             if number and not name and cells.null_count < len(cells):
                 raise ValueError(f"Its column {number + 1} has no name. {ADVICE}")
         kinds = {f.name: pa.string() if pa.types.is_time(f.type) else f.type for f in table.schema}
+        for name in self._names:
+            # Arrow takes integers from 2**63 on, such as hashes, for floats, which rounds them.
+            if kinds[name] == pa.float64() and (pc.max(table[name]).as_py() or 0) >= 2**63:
+                hashes = csv.ConvertOptions(column_types={name: "uint64"}, include_columns=[name])
+                with contextlib.suppress(pa.ArrowInvalid):
+                    kinds[name] = self._parse(block, self._has_header, hashes)[name].type
         return {
             name: (next(leaves(name, kinds[name])).contents, kinds[name]) for name in self._names
         }
@@ -103,14 +125,14 @@ class DelimitedFile:
     def _first_row(self) -> list[str] | None:
         with self._open() as stream:
             start = stream.read(LONGEST_ROW_BYTES)
-        if start.removeprefix(b"\xef\xbb\xbf").strip() == b"":
+        if start.removeprefix(_BYTE_ORDER_MARK).strip() == b"":
             return None
         try:
             # Arrow needs a row to skip after the names.
             reading = csv.ReadOptions(
                 use_threads=False, block_size=len(start) + 8, skip_rows_after_names=2**30
             )
-            parsing = csv.ParseOptions(delimiter=self._sep)
+            parsing = csv.ParseOptions(delimiter=self._sep, quote_char=self._quote)
             return csv.read_csv(pa.py_buffer(start + b"\n-\n"), reading, parsing).column_names
         except UnicodeDecodeError:
             raise ValueError("It is not UTF-8 text. Save it again as UTF-8.") from None
@@ -122,16 +144,19 @@ class DelimitedFile:
 
                 def row_after(place: int) -> int:
                     place = min(place, stream.size())
-                    return place + _row_start(stream.read_at(LONGEST_ROW_BYTES, place), self._sep)
+                    return place + self._row_start(stream.read_at(LONGEST_ROW_BYTES, place))
 
                 start = row_after(piece * size) if piece else 0
                 yield stream.read_at(row_after((piece + 1) * size) - start, start)
                 return
             rest = b""
             while data := rest + stream.read(size + LONGEST_ROW_BYTES - len(rest)):
-                end = size + _row_start(data[size:], self._sep)
+                end = size + self._row_start(data[size:])
                 rest = data[end:]
                 yield data[:end]
+
+    def _row_start(self, window: bytes) -> int:
+        return _row_start(window if self._quote else window.replace(b'"', b" "), self._sep)
 
     def _table(self, block: bytes, has_header: bool, columns: Sequence[Column]) -> pa.Table:
         as_text = {column.name: pa.string() for column in columns}
@@ -147,40 +172,53 @@ class DelimitedFile:
         return self._parse(block, has_header, converting)
 
     def _parse(self, block: bytes, has_header: bool, converting: csv.ConvertOptions) -> pa.Table:
-        # Arrow lets a quote that is never closed take in all later rows, so we add one to look for.
-        last_row = self._sep * len(self._cells) + "\0"
+        if self._quote and b'"' in block:
+            _check_quotes(block.removeprefix(_BYTE_ORDER_MARK), self._sep)
         invalid = []
 
         def on_invalid(row: csv.InvalidRow) -> str:
-            if row.text.strip(" "):
-                invalid.append(row)
-            return "skip" if row.text.strip(" ") in ("", last_row) else "error"
+            if not row.text.strip(" "):
+                return "skip"
+            invalid.append(row)
+            return "error"
 
-        text = pa.py_buffer(block + f"\n{last_row}\n".encode())
+        text = pa.py_buffer(block + b"\n")
         reading = csv.ReadOptions(
             use_threads=False,
             block_size=len(text),
             column_names=None if has_header else self._cells,
         )
         parsing = csv.ParseOptions(
-            delimiter=self._sep, newlines_in_values=True, invalid_row_handler=on_invalid
+            delimiter=self._sep,
+            quote_char=self._quote,
+            newlines_in_values=True,
+            invalid_row_handler=on_invalid,
         )
         try:
-            table = csv.read_csv(text, reading, parsing, converting)
+            return csv.read_csv(text, reading, parsing, converting)
         except pa.ArrowInvalid:
-            if not invalid or invalid[-1].text == last_row:
+            if not invalid:
                 raise
-        if not invalid or (last_row in invalid[-1].text and invalid[-1].text != last_row):
-            raise ValueError(
-                'A cell starts with a quote (") that is never closed. Write such a cell within '
-                'quotes, and its own quotes twice, as in """a".'
-            )
-        if (row := invalid[-1]).text != last_row:
-            raise ValueError(
-                f"A row has {row.actual_columns} cells, but there are {row.expected_columns} "
-                f"columns: {row.text[:200]!r}. {ADVICE}"
-            )
-        return table
+        row = invalid[-1]
+        raise ValueError(
+            f"A row has {row.actual_columns} cells, but there are {row.expected_columns} "
+            f"columns: {row.text[:200]!r}. {ADVICE}"
+        )
+
+
+def _check_quotes(block: bytes, sep: str) -> None:
+    """Arrow lets a stray quote take in all the rows up to the next one, or to the end."""
+    ends = rf"\x{ord(sep):02x}\r\n"
+    cell = rf'(?:"[^"]*(?:""[^"]*)*" *|[^"{ends}][^{ends}]*)?'
+    cells = rf"^(?:{cell}[{ends}])*"
+    text = pa.array([block + b"\n"], pa.large_binary())
+    if not pc.match_substring_regex(text, f"{cells}$")[0].as_py():
+        rest = pc.replace_substring_regex(text, cells, "", max_replacements=1)[0].as_py()
+        shown = rest[:100].splitlines()[0].decode(errors="replace")
+        raise ValueError(
+            'A cell starts with a quote (") that is never closed, or is closed before the cell '
+            f"ends: {shown!r}. {_QUOTE_ADVICE}"
+        )
 
 
 def _parsed_types(columns: Sequence[Column]) -> dict[str, pa.DataType]:

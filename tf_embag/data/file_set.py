@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tf_embag.data import delimited
 from tf_embag.data.contents import Contents
-from tf_embag.data.delimited import DelimitedFile
+from tf_embag.data.delimited import DelimitedFile, TextFormat
 from tf_embag.data.discovery import find
 from tf_embag.data.outputs import Output, Stored
 from tf_embag.data.parquet import ParquetFile
@@ -21,7 +21,7 @@ _PARQUET_PIECES, _FEWEST_PIECES_OF_A_FILE = 512, 16
 
 
 class FileSet:
-    def __init__(self, paths: Sequence[str], sep: str | None, names: list[str] | None) -> None:
+    def __init__(self, paths: Sequence[str], text_format: TextFormat) -> None:
         found = [file for path in paths for file in find(path)]
         most_pieces = max(_FEWEST_PIECES_OF_A_FILE, _PARQUET_PIECES // len(found))
         self._files: list[OpenedFile] = []
@@ -29,10 +29,10 @@ class FileSet:
         earlier, footer_bytes = None, 0
         for path, partition in found:
             reader: ParquetFile | DelimitedFile
-            with naming_file(path, is_text := _is_text(path, sep, names)):
+            with naming_file(path, is_text := _is_text(path, text_format)):
                 version = version_of(path)
                 if is_text:
-                    reader = DelimitedFile(path, sep, names)
+                    reader = DelimitedFile(path, text_format)
                 else:
                     reader = earlier = ParquetFile(path, most_pieces, earlier)
                     if footer_bytes > _KEPT_FOOTER_BYTES:
@@ -108,8 +108,9 @@ class FileSet:
         return self._inferred.get(name, {})
 
 
-def _is_text(path: str, sep: str | None, names: list[str] | None) -> bool:
+def _is_text(path: str, text_format: TextFormat) -> bool:
     suffix, compression = delimited.suffixes(path)
     if suffix in (".parquet", ".parq", ".pq"):
         return False
-    return bool(sep or names or compression) or suffix in (*delimited.SEPARATORS, ".txt")
+    described = text_format.sep or text_format.names
+    return bool(described or compression) or suffix in (*delimited.SEPARATORS, ".txt")
