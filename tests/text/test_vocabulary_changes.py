@@ -60,14 +60,13 @@ def test_an_empty_file_fails_when_it_is_read(content, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("texts", "buckets"), [(["b b a"], 0), (["a b c"], 1)])
-def test_adapting_again_warns_before_it_renumbers(texts, buckets):
+def test_adapting_again_renumbers_only_when_asked(texts, buckets):
     tokenizer = Tokenizer(oov_buckets=buckets)
     tokenizer.adapt(["a b"], verbose=False)
-    with pytest.raises(UserWarning, match=r"renumbers.*remap_from"):
+    with pytest.raises(ValueError, match=r"renumber=True.*remap_from"):
         tokenizer.adapt(texts, verbose=False)
     assert tokenizer.get_vocabulary() == ["a", "b"]
-    with pytest.warns(UserWarning, match="renumbers"):
-        tokenizer.adapt(texts, verbose=False)
+    tokenizer.adapt(texts, verbose=False, renumber=True)
     assert tokenizer.get_vocabulary() != ["a", "b"]
 
 

@@ -110,17 +110,23 @@ class Tokenizer(keras.layers.Layer):
         return cls(tokens, tokenizer=splitter, **options)
 
     def adapt(
-        self, data: Any, *, max_tokens: int | None = None, min_count: int = 1, verbose: bool = True
+        self,
+        data: Any,
+        *,
+        max_tokens: int | None = None,
+        min_count: int = 1,
+        verbose: bool = True,
+        renumber: bool = False,
     ) -> None:
         """Replaces the vocabulary with the tokens of `data`, the most frequent first.
-
-        It warns if that changes ids that a table may have been trained on; see `remap_from`.
 
         Args:
             data: strings, in a list, array, tensor, iterator or `tf.data.Dataset` (batched or not).
             max_tokens: the most tokens to keep. Buckets and the start and end ids come on top.
             min_count: rarer tokens are left out.
             verbose: whether to show a progress bar.
+            renumber: whether the tokens that it has already may get other ids. Otherwise that is
+                an error, since a table may have been trained on them.
         """
         if max_tokens is not None:
             max_tokens = check_count("max_tokens", max_tokens)
@@ -133,12 +139,13 @@ class Tokenizer(keras.layers.Layer):
         tokens = counting.frequent_tokens(data, tokenize, max_tokens, min_count, verbose)
         old = read_tokens(self.get_vocabulary())
         ids_follow_the_tokens = self.vocabulary_size() > len(old)
-        if old and old != (tokens if ids_follow_the_tokens else tokens[: len(old)]):
-            warnings.warn(
-                f"`adapt` renumbers the ids of '{self.name}', so a table that was trained on them "
-                "no longer fits. To keep its rows, build a new model with a new Tokenizer, and "
-                "fill it with `tf_embag.warm_start`; see also `remap_from`.",
-                stacklevel=2,
+        keeps_ids = not old or old == (tokens if ids_follow_the_tokens else tokens[: len(old)])
+        if not (keeps_ids or renumber):
+            raise ValueError(
+                f"`adapt` would renumber the ids of '{self.name}', so a table that was trained on "
+                "them would no longer fit. If there is no such table, pass renumber=True. To keep "
+                "its rows, build a new model with a new Tokenizer, and fill it with "
+                "`tf_embag.warm_start`; see also `remap_from`."
             )
         self._vocabulary.assign(tokens)
 
