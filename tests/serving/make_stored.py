@@ -2,7 +2,7 @@
 
 Run it once for each release that changes a format, and commit the new folder. The old folders stay
 as they are: they stand for the files that users already have. Those of 0.1.0 have no weights file,
-no keyed tables and no tokenizer files.
+no keyed tables and no tokenizer files, and those before 0.3.0 no `tf_embag.Model`.
 """
 
 import json
@@ -113,6 +113,28 @@ def build_keyed_model():
     return model
 
 
+def build_sequence_model():
+    """What release 0.3.0 added to a model's files."""
+    seen = keras.Input([None], dtype="string", ragged=True, name="seen")
+    drawn = {"embeddings_initializer": "he_normal"}
+    films = tf_embag.Table("films", 8, 4, keys=tf_embag.Keys(), placement="host", **drawn)
+    features = {
+        "recent": tf_embag.Feature(films, combiner=None, max_length=2, keep="last"),
+        "all": tf_embag.Table("frozen", 7, 2, keys="hash", **drawn),
+    }
+    bags = EmbeddingBagCollection(features, name="bags")
+    rows = bags(dict.fromkeys(features, seen))
+    bags.embeddings["frozen"].trainable = False
+    vectors = keras.layers.Concatenate()([keras.ops.sum(rows["recent"], 1), rows["all"]])
+    model = tf_embag.Model({"seen": seen}, keras.layers.Dense(1, name="score")(vectors))
+    model.compile(optimizers.Adagrad(0.1, row_l2=0.5), "mse")
+    return model
+
+
+def sequence_batch(step):
+    return {"seen": keyed_batch(step)["seen"]}
+
+
 def train_step(model, inputs=None):
     with tf.GradientTape() as tape:
         loss = tf.reduce_mean(
@@ -179,6 +201,8 @@ def main():
     keyed = build_keyed_model()
     log = tf_embag.ChangeLog(keyed, folder / "keyed" / "changes", optimizer=True)
     store_model(folder / "keyed", keyed, keyed_batch, log)
+    (folder / "keyed" / "sequence").mkdir()
+    store_model(folder / "keyed" / "sequence", build_sequence_model(), sequence_batch)
     (folder / "objects.pickle").write_bytes(pickle.dumps(plain_objects()))
     (folder / "keyed" / "features.pickle").write_bytes(pickle.dumps(keyed_features()))
     # Packed, since each copy of a keyed table has megabytes of counters, nearly all of them zero.

@@ -140,5 +140,5 @@ def test_stored_optimizers_keep_the_defaults_of_their_release(folder):
     split = keras.saving.load_model(folder / "model.keras").optimizer
     (rowwise,) = (x for x in split.optimizers if isinstance(x, tf_embag.optimizers.RowwiseAdagrad))
     pickled = pickle.loads((folder / "objects.pickle").read_bytes())["engine"].optimizer
-    for optimizer in (rowwise, pickled):
-        assert (optimizer.initial_accumulator_value, optimizer.epsilon) == (0.1, 1e-7)
+    expected = [(0.1, 1e-7)] * 2 if folder.name < "0.3" else [(0, 1e-10), (0, 1e-20)]
+    assert [(one.initial_accumulator_value, one.epsilon) for one in (rowwise, pickled)] == expected

@@ -1,4 +1,4 @@
-"""The kinds of file that were new in release 0.2.0 still open. See make_stored.py."""
+"""The kinds of file that were new in releases 0.2.0 and 0.3.0 still open. See make_stored.py."""
 
 import pickle
 import shutil
@@ -12,6 +12,7 @@ from make_stored import (
     build_keyed_model,
     keyed_batch,
     keyed_features,
+    sequence_batch,
     train_step,
 )
 
@@ -78,6 +79,22 @@ def test_a_saved_model_takes_raw_keys(folder, kind):
         seen_row_splits=seen.row_splits,
     )
     assert_scores(answer["score"], folder)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("archive", sorted(STORED.glob("*/keyed.tar.xz"))[1:], indirect=True)
+def test_a_tf_embag_model_serves_and_resumes_training(folder):
+    folder, batch = folder / "sequence", sequence_batch(3)
+    for kind in ("native", "portable"):
+        loaded, seen = tf.saved_model.load(str(folder / kind)), batch["seen"]
+        serve = loaded.signatures["serving_default"]
+        assert_scores(
+            serve(seen_values=seen.values, seen_row_splits=seen.row_splits)["score"], folder
+        )
+    model = keras.saving.load_model(folder / "model.keras")
+    assert isinstance(model, tf_embag.Model)
+    train_step(model, batch)
+    assert_scores(model(batch), folder, "scores_after_a_step")
 
 
 def test_pickled_features_open(folder):

@@ -148,7 +148,7 @@ def dataset(
             if count > 1:
                 records = records.take(np.arange(index, table.rows, count), native)
             batches = batching.from_memory(records)
-            contents = zlib.crc32(records.data[: 2**20], len(records))
+            contents = zlib.crc32(records.data[: 2**20].data, len(records))
         else:
             table.check_headers(outputs)
             pieces = share_of(table.pieces(), index, count)
