@@ -167,6 +167,21 @@ def test_keras_embeddings_without_a_common_name_are_matched_by_place():
         warm_start(model(3, "words"), old)
 
 
+@pytest.mark.parametrize("names", ["bcd", "dbc"])
+def test_a_new_keras_embedding_takes_nothing_of_a_dropped_one(names):
+    old, new = randomized(network("abc", by_keras)), network(names, by_keras)
+    table, kernel = new.get_layer("ds").embeddings, new.get_layer("first").kernel
+    rows = slice(2 * names.index("d"), 2 * names.index("d") + 2)
+    initial_table, initial_rows = table.numpy().copy(), kernel.numpy()[rows].copy()
+    with pytest.warns(UserWarning, match="ds/embeddings"):
+        assert warm_start(new, old).dropped == ["as/embeddings"]
+    np.testing.assert_array_equal(table, initial_table)
+    np.testing.assert_array_equal(kernel.numpy()[rows], initial_rows)
+    np.testing.assert_array_equal(
+        np.delete(kernel.numpy(), rows, 0), old.get_layer("first").kernel.numpy()[2:]
+    )
+
+
 TEXTS = {"title": tf.constant(["red", "green red"]), "body": tf.constant(["cat", "dog"])}
 OLD = {"title": ["red", "green"], "body": ["cat", "dog"]}
 

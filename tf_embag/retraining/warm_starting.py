@@ -148,10 +148,12 @@ def _pair_tables(ours: Wiring, theirs: Wiring) -> list[tuple[str, Store, Store |
     """Each new table with the name that its user knows, and the old one if there is any."""
     new, old = _tables_by_name(ours), _tables_by_name(theirs)
     matches = {store: old.get(name) for name, store in new.items()}
-    for path, layer in ours.layers.items():  # failing its name, an Embedding goes by its place
-        earlier = theirs.embeddings.get(theirs.layers.get(path))
+    for path, layer in ours.layers.items():  # without a name, an Embedding goes by its place
+        in_its_place = theirs.layers.get(path)
+        earlier = theirs.embeddings.get(in_its_place)
         if (own := ours.embeddings.get(layer)) and not matches.get(own):
-            matches[own] = None if earlier in matches.values() else earlier
+            is_replaced = earlier and not (is_unnamed(layer) or is_unnamed(in_its_place))
+            matches[own] = None if is_replaced or earlier in matches.values() else earlier
     # An unnamed layer is known to its user by the name that Keras gave it.
     clashing = {x: name for name, x in new.items() if x.table.name in new.keys() - {name}}
     return [(clashing.get(x, x.table.name), x, matches[x]) for x in matches]

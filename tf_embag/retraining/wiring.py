@@ -100,8 +100,9 @@ class Wiring:
         if operation in self.embeddings:
             self._feeds[id(self.embeddings[operation])].append(first.feed)
             name = self._paths.get(operation) if is_unnamed(operation) else operation.name
-            # Failing its name, it is matched by its place, as other layers are.
-            return [_Value((Span((FeatureName(str(name), _name(first)), name, None), width),))]
+            # A layer that has since been given a name is found by the ids that it reads.
+            names = FeatureName(str(name), _name(first)), name, ("ids", _name(first))
+            return [_Value((Span(names, width),))]
         if isinstance(operation, keras.layers.Dense):
             return [self._follow_dense(operation, first.layout, width)]
         if isinstance(operation, vocabularies.KINDS):
