@@ -106,7 +106,8 @@ def test_a_table_too_short_for_the_tokenizer_is_reported_when_the_model_is_made(
         keras.Sequential([text, tokenizer, EmbeddingBag.from_pretrained(np.ones((2, 3)))])
     with pytest.warns(UserWarning, match=message):
         EmbeddingBagCollection({"title": Table("words", 2, 3)})({"title": tokenizer(text)})
-    for options in ({"input_dim": 5}, {"out_of_range": "skip"}, {"keys": "hash"}):
+    hashed = {"keys": "hash", "same_hash": True}
+    for options in ({"input_dim": 5}, {"out_of_range": "skip"}, hashed):
         EmbeddingBag.from_pretrained(np.ones((2, 3)), **options)(tokenizer(text))
 
 
