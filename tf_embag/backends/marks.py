@@ -51,17 +51,16 @@ class RowMarks:
                 self.flags.assign(self._no_flags())
 
     def take(self) -> np.ndarray:
-        """A boolean for each row. Read the rows afterwards: a write is marked once it is done."""
-        written = np.zeros(self.rows, bool)
+        """A bit for each row. Read the rows afterwards: a write is marked once it is done."""
+        bits = np.zeros((self.rows + 7) // 8, np.uint8)
         with tf.device(self._variable.device):
             if self._native_watch is not None:
-                bits = library.ops().embag_take_changed_rows(self._native_watch)
-                written = np.unpackbits(bits, count=self.rows, bitorder="little").view(bool)
+                bits |= library.ops().embag_take_changed_rows(self._native_watch).numpy()
             if self.flags is not None:
                 rows = tf.where(tf.cast(self.flags.read_value(), tf.bool))[:, 0]
                 self._set(rows, False)
-                written[rows.numpy()] = True
-        return written
+                bits |= bits_of(rows.numpy(), self.rows)
+        return bits
 
     def mark(self, rows: tf.Tensor) -> None:
         if tf.executing_eagerly() and not self._watched:
@@ -83,6 +82,27 @@ class RowMarks:
 
     def _no_flags(self) -> tf.Tensor:
         return tf.zeros([1 if self._resizes and not self._watched else self.rows], self._type)
+
+
+def take_joined(shards: Sequence[RowMarks]) -> np.ndarray:
+    """The bits of a table's shards as one array."""
+    if len(shards) == 1:
+        return shards[0].take()
+    written = [np.unpackbits(one.take(), count=one.rows, bitorder="little") for one in shards]
+    return np.packbits(np.concatenate(written), bitorder="little")
+
+
+def bits_of(rows: np.ndarray, count: int) -> np.ndarray:
+    """In the layout of cc/core/changed_rows.h."""
+    chosen = np.zeros(count, bool)
+    chosen[rows] = True
+    return np.packbits(chosen, bitorder="little")
+
+
+def rows_of(bits: np.ndarray) -> np.ndarray:
+    if not bits.any():  # as on a server, which asks at every `apply_changes`
+        return np.zeros(0, np.int64)
+    return np.flatnonzero(np.unpackbits(bits, bitorder="little").view(bool))
 
 
 def mark_written(variable: Any, rows: tf.Tensor, writes: Sequence[Any]) -> None:

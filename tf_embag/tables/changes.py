@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_embag._internals import keras_optimizers
-from tf_embag.backends.marks import RowMarks
+from tf_embag.backends.marks import RowMarks, bits_of, rows_of, take_joined
 from tf_embag.distribute import replicas
 from tf_embag.tables.claims import Claims
 
@@ -64,7 +64,7 @@ class Changes:
 
     def note_rows(self, rows: np.ndarray) -> None:
         if self._readers:
-            self._hand_out(_bits_of(rows, self.rows))
+            self._hand_out(bits_of(rows, self.rows))
 
     def note_unmarked_step(self, optimizer: Any) -> None:
         """`optimizer` takes a step that may write any row, now or whenever this trace is run."""
@@ -93,8 +93,7 @@ class Changes:
                 if steps != last:
                     self.note_all()
             if self._marks:
-                written = [one.take() for one in self._marks]
-                self._hand_out(np.packbits(np.concatenate(written) if written[1:] else written[0]))
+                self._hand_out(take_joined(self._marks))
             if not (self._claims.have_held() and self._marks):
                 self.note_all()
             elif self._trainable() and not self._claims.claimed:
@@ -132,9 +131,7 @@ class ChangeReader:
             self._changes.collect()
             everything, bits = self.everything, self.bits
             self.everything, self.bits = False, None
-        if everything or bits is None:
-            return None
-        return np.flatnonzero(np.unpackbits(bits).view(bool) if bits.any() else [])
+        return None if everything or bits is None else rows_of(bits)
 
     def put_back(self, rows: np.ndarray | None) -> None:
         """Undoes `take`, when the rows could not be saved."""
@@ -142,16 +139,10 @@ class ChangeReader:
             if rows is None:
                 self.everything = True
             else:
-                self.add(_bits_of(rows, self._changes.rows))
+                self.add(bits_of(rows, self._changes.rows))
 
     def add(self, bits: np.ndarray) -> None:
         self.bits = bits if self.bits is None else self.bits | bits
 
     def close(self) -> None:
         self._changes.release(self)
-
-
-def _bits_of(rows: np.ndarray, count: int) -> np.ndarray:
-    chosen = np.zeros(count, bool)
-    chosen[rows] = True
-    return np.packbits(chosen)
