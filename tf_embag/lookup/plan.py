@@ -64,7 +64,7 @@ class Plan:
             executor.enqueue(batch, lookups_of, call)
 
     def _look_up_rows(self, inputs: Inputs, call: CallOptions) -> Any:
-        outputs = execute(self._lookups(inputs, call), call)
+        outputs = execute(list(map(_with_weights_read, self._lookups(inputs, call))), call)
         for values, mask in outputs:
             if mask is not None:
                 keras_layers.set_keras_mask(values, mask)
@@ -79,10 +79,6 @@ class Plan:
         for name, ids in inputs.items():
             feature = self.features[name]
             source, weights = sources[feature.table.name], self.position_weights.get(name)
-            if weights is not None:
-                weights = tf.cast(
-                    tf.convert_to_tensor(keras_weights.unwrap(weights)), source.math_type
-                )
             masked = features.has_mask(feature, ids.form)
             lookups.append(
                 Lookup(name, source, ids, feature.combiner, feature.window, weights, masked)
@@ -99,6 +95,14 @@ class Plan:
                 table.name, table.hashed_rows, table.left_out_key, store.keys, store.trainable
             )
         return {name: KeyedFeature(rules[x.table.name], x.window) for name, x in keyed.items()}
+
+
+def _with_weights_read(lookup: Lookup) -> Lookup:
+    """Only a step reads position weights: an enqueue would fetch them from a TPU for nothing."""
+    if lookup.position_weights is None:
+        return lookup
+    weights = tf.convert_to_tensor(keras_weights.unwrap(lookup.position_weights))
+    return replace(lookup, position_weights=tf.cast(weights, lookup.source.math_type))
 
 
 def _source(store: Store, call: CallOptions) -> Source:
