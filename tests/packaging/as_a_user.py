@@ -28,7 +28,12 @@ with warnings.catch_warnings(record=True) as caught:
     table = np.arange(12, dtype="float32").reshape(6, 2)
     pooled = tf_embag.embedding_bag(table, tf.ragged.constant([[1, 4], [], [5]]))
     np.testing.assert_array_equal(pooled, [[5, 6], [0, 0], [10, 11]])
-    exec(re.search(r"```python\n(.*?)```", README.read_text(encoding="utf-8"), re.DOTALL)[1], {})
+    program = re.search(r"```python\n(.*?)```", README.read_text(encoding="utf-8"), re.DOTALL)[1]
+    if backend == "portable":  # only the op library admits keys
+        with np.testing.assert_raises_regex(RuntimeError, "python -m tf_embag rebuild"):
+            exec(program, {})
+        program = program.replace("tf_embag.Keys()", '"hash"')
+    exec(program, {})
 
 ours = [str(w.message) for w in caught if "python -m tf_embag rebuild" in str(w.message)]
 for words, message in zip(expected_warnings, ours, strict=True):

@@ -81,6 +81,8 @@ def test_a_git_url_brings_tensorflow_into_an_empty_environment(repository, tmp_p
     (wanted,) = target.installed_tensorflow()
     install = ["-m", "pip", "install", "--no-compile", f"git+{repository.as_uri()}"]
     run(python, *install, cwd=tmp_path, TF_EMBAG_TENSORFLOW=wanted)
+    run(python, "-m", "tf_embag", cwd=tmp_path)  # it needs no optional package
+    run(python, "-m", "pip", "install", "--no-compile", "pyarrow", cwd=tmp_path)  # as in the README
     assert str(tmp_path) in run(python, AS_A_USER, "native", cwd=tmp_path)
     shutil.rmtree(tmp_path / "venv")  # it takes gigabytes, and pytest would keep it
 
