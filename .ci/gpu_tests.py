@@ -40,10 +40,8 @@ LEFT_OUT = (
     "serving/test_export.py::test_an_earlier_native_trace_cannot_slip",
     # It needs a reader that keeps up with 150 steps.
     "keys/test_keyed_training.py::test_lookups_beside_training_see_a_keys_own_row_or_none",
-    # docs/gpu.md states these two limits.
+    # docs/gpu.md states this limit.
     "keys/test_keyed_saving.py::test_a_file_written_beside_training_is_one_snapshot",
-    "serving/test_stored_formats.py::test_a_saved_model_serves",
-    "serving/test_stored_keys_and_text.py::test_a_saved_model_takes_raw_keys",
 )
 
 

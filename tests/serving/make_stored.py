@@ -5,6 +5,7 @@ as they are: they stand for the files that users already have. Those of 0.1.0 ha
 no keyed tables and no tokenizer files, and those before 0.3.0 no `tf_embag.Model`.
 """
 
+import contextlib
 import json
 import pathlib
 import pickle
@@ -174,6 +175,12 @@ def store_model(folder, model, batch_of, log=None):
     train_step(model, batch_of(3))
     expected["scores_after_a_step"] = model(batch_of(3)).numpy().tolist()
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+def load_saved_model(path, release):
+    """As docs/gpu.md says: before 0.3.0, a file did not record what has to stay on the host."""
+    with tf.device("CPU") if release in ("0.1.0", "0.2.0") else contextlib.nullcontext():
+        return tf.saved_model.load(str(path))
 
 
 def assert_scores(scores, folder, key="scores"):

@@ -9,7 +9,15 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from make_stored import STORED, assert_scores, batch, build_model, plain_objects, train_step
+from make_stored import (
+    STORED,
+    assert_scores,
+    batch,
+    build_model,
+    load_saved_model,
+    plain_objects,
+    train_step,
+)
 
 import tf_embag
 
@@ -28,7 +36,7 @@ REQUEST = {
     "tags_dense_shape": [3, 2],
 }
 SERVER = """
-signature = tf.saved_model.load(path).signatures["serving_default"]
+signature = loaded.signatures["serving_default"]
 specs = signature.structured_input_signature[1]
 scores = signature(**{n: tf.constant(v, specs[n].dtype) for n, v in request.items()})["score"]
 """
@@ -64,7 +72,7 @@ def test_a_checkpoint_restores_tables_vocabulary_and_optimizer(folder):
 @each_release
 @pytest.mark.parametrize("kind", [NATIVE, "portable"])
 def test_a_saved_model_serves(folder, kind):
-    names = {"tf": tf, "path": str(folder / kind), "request": REQUEST}
+    names = {"tf": tf, "loaded": load_saved_model(folder / kind, folder.name), "request": REQUEST}
     exec(SERVER, names)
     assert_scores(names["scores"], folder)
 
@@ -73,7 +81,7 @@ def test_a_saved_model_serves(folder, kind):
 @each_release
 def test_a_native_saved_model_has_the_gradients_of_its_portable_twin(folder):
     def gradients(kind):
-        loaded = tf.saved_model.load(str(folder / kind))  # which owns the variables
+        loaded = load_saved_model(folder / kind, folder.name)  # which owns the variables
         serve = loaded.signatures["serving_default"]
         specs = serve.structured_input_signature[1]
         request = {name: tf.constant(x, specs[name].dtype) for name, x in REQUEST.items()}
@@ -110,7 +118,7 @@ def test_a_new_export_serves_in_a_new_process(tmp_path, portable, setup):
     script = [
         "import sys, tensorflow as tf",
         setup,
-        f"path, request = {str(tmp_path)!r}, {REQUEST!a}",
+        f"loaded, request = tf.saved_model.load({str(tmp_path)!r}), {REQUEST!a}",
         SERVER,
         "print(scores.numpy().tolist())",
     ]

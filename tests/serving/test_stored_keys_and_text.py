@@ -12,6 +12,7 @@ from make_stored import (
     build_keyed_model,
     keyed_batch,
     keyed_features,
+    load_saved_model,
     sequence_batch,
     train_step,
 )
@@ -70,8 +71,8 @@ def test_a_keras_file_keeps_its_keys(folder, backend):
 
 
 @pytest.mark.parametrize("kind", [pytest.param("native", marks=pytest.mark.native), "portable"])
-def test_a_saved_model_takes_raw_keys(folder, kind):
-    loaded, seen = tf.saved_model.load(str(folder / kind)), BATCH["seen"]
+def test_a_saved_model_takes_raw_keys(archive, folder, kind):
+    loaded, seen = load_saved_model(folder / kind, archive.parent.name), BATCH["seen"]
     answer = loaded.signatures["serving_default"](
         user=BATCH["user"],
         page=BATCH["page"],
