@@ -108,6 +108,35 @@ def test_an_export_holds_no_counter(export, tmp_path):
     assert sum(file.stat().st_size for file in (tmp_path / "variables").iterdir()) < 250_000
 
 
+@pytest.mark.parametrize("in_background", [False, True])
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_checkpoint_of_the_lists_of_weights_resumes_training(shards, in_background, tmp_path):
+    def trained(keys):
+        train(layer := built(shards=shards), optimizer := Adagrad(), keys)
+        return layer, optimizer, tf.train.Checkpoint(a=optimizer.variables, b=layer.weights)
+
+    (layer, optimizer, saving), (other, others, loading) = trained(KEYS), trained([99])
+    options = tf.train.CheckpointOptions(enable_async=in_background)
+    saving.save(str(tmp_path / "lists"), options)
+    saving.sync()
+    loading.restore(tf.train.latest_checkpoint(tmp_path)).assert_consumed()
+    assert held(other, [*KEYS, 99]) == set(KEYS)
+    train(layer, optimizer, KEYS)
+    train(other, others, KEYS)
+    np.testing.assert_array_equal(rows_of(other, KEYS), rows_of(layer, KEYS))
+
+
+def test_a_saved_model_may_list_the_weights(tmp_path):
+    train(layer := built(), Adagrad(), KEYS)
+    module = tf.Module()
+    module.layer, module.weights = layer, layer.weights
+    module.rows = tf.function(lambda: layer(tf.constant(KEYS)[:, None]), input_signature=[])
+    tf.saved_model.save(module, tmp_path)
+    loaded = tf.saved_model.load(tmp_path)
+    np.testing.assert_array_equal(loaded.rows(), rows_of(layer, KEYS))
+    np.testing.assert_equal([weight.numpy() for weight in loaded.weights], layer.get_weights())
+
+
 def test_tensorboard_draws_the_weights(tmp_path):
     model = compiled(built(keys=Keys(min_count=2)))
     board = keras.callbacks.TensorBoard(tmp_path, histogram_freq=1, write_images=True)

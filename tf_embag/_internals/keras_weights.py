@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
+from tensorflow.python.ops import resource_variable_ops
 
 from tf_embag._internals import keras_layers, tf_variables
 
@@ -42,3 +43,41 @@ class AdoptingWeight(keras.Variable):
         restored = super()._restore_from_tensors(restored_tensors)
         self.on_restore()
         return restored
+
+
+class ComputedWeight(AdoptingWeight):
+    """A weight whose `value` is a tensor, but which files hold as they would hold a variable.
+
+    Keras leaves the methods below to `value`.
+    """
+
+    def restore(self, value: tf.Tensor) -> None:
+        """Takes the value from a `tf.train.Checkpoint`."""
+        self.assign(value)
+
+    @property
+    def _shared_name(self) -> str:
+        return self.path
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        return {"VARIABLE_VALUE": self.value}
+
+    def _restore_from_tensors(self, restored_tensors: Any) -> Any:
+        self.restore(restored_tensors["VARIABLE_VALUE"])
+        return tf.no_op()
+
+    def _copy_trackable_to_cpu(self, object_map: Any) -> None:
+        with tf.device("CPU"):
+            object_map.setdefault(self, self._blank()).assign(self.value)
+
+    def _export_to_saved_model_graph(self, object_map: Any, *args: Any, **kwargs: Any) -> list:
+        object_map[self] = self._blank()
+        return []  # no function captures it
+
+    def _write_object_proto(self, proto: Any, options: Any) -> None:
+        self._blank()._write_object_proto(proto, options)
+
+    def _blank(self) -> tf.Variable:
+        return resource_variable_ops.UninitializedVariable(
+            trainable=False, shape=self.shape, dtype=tf.as_dtype(self.dtype), name="computed"
+        )

@@ -52,14 +52,16 @@ def assign(key_map: KeyMap, rows: KeyedRows, given_keys: Any, given_vectors: Any
     key_map.write_entries(found, entries, write_values)
 
 
-def replace_keys(key_map: KeyMap, rows: KeyedRows, keys: np.ndarray, has_key: np.ndarray) -> None:
-    """Makes `keys` those of the rows. A row whose key changes gets fresh optimizer state."""
+def replace_keys(
+    key_map: KeyMap, rows: KeyedRows, keys: np.ndarray, has_key: np.ndarray
+) -> np.ndarray:
+    """Makes `keys` those of the rows, and returns the rows whose key has changed."""
     state = key_map.state()
     had_key = layout.have_keys(state.entries)
     stays = had_key & has_key & (state.entries[:, 0] == keys)
     comes, goes = has_key & ~stays, had_key & ~stays
-    if not (comes.any() or goes.any()):
-        return
+    if not len(changed := np.flatnonzero(comes | goes)):
+        return changed
     spreads = [spread(keys[x.rows.start : x.rows.stop][has_key[x.rows]]) for x in key_map.shards]
     bounds = map_state.bounds_between(spreads, key_map.bounds())
     if bounds is None or len(np.unique(keys[has_key])) < np.count_nonzero(has_key):
@@ -72,7 +74,7 @@ def replace_keys(key_map: KeyMap, rows: KeyedRows, keys: np.ndarray, has_key: np
     entries[comes] = layout.build_entries(keys[comes], last_step, key_map.settings.min_count)
     state = state.counting(admitted=np.count_nonzero(comes), removed=np.count_nonzero(goes))
     key_map.rebuild(state._replace(entries=entries), bounds)
-    rows.forget(np.flatnonzero(comes | goes))
+    return changed
 
 
 def _checked(rows: KeyedRows, given_keys: Any, given_vectors: Any) -> tuple[np.ndarray, np.ndarray]:

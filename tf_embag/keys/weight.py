@@ -7,6 +7,7 @@ back to the same keys, and an average of different keys fails the checksum.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ _SHARED = -1  # stands for an `oov_buckets` row, and 0 for a free one
 _TOLERANCE = 0.05
 
 
-class KeysWeight(keras_weights.AdoptingWeight):
+class KeysWeight(keras_weights.ComputedWeight):
     """float64 `[rows, 2]`. It takes no memory, since it reads and writes the map."""
 
     def __init__(self, key_map: KeyMap, rows: KeyedRows, name: str) -> None:
@@ -51,14 +52,22 @@ class KeysWeight(keras_weights.AdoptingWeight):
         value = tf.cast(value, tf.float64) if tf.is_tensor(value) else np.asarray(value, np.float64)
         if not self.shape.is_compatible_with(value.shape):
             raise ValueError(f"'{self.path}' has the shape {self.shape}; got {value.shape}.")
-        if tf.executing_eagerly():
-            with devices.on_host_of(self._key_map.shards[0].variables.entries):
-                self._take(value)
-        else:
-            tf.py_function(self._take, [value], [])
+        self._eagerly(lambda given: self._rows.forget(self._take(given)), value)
         return value
 
-    def _take(self, value: Any) -> None:
+    def restore(self, value: tf.Tensor) -> None:
+        """Keeps the optimizer state, which the same checkpoint may have restored already."""
+        self._eagerly(self._take, value)
+
+    def _eagerly(self, write: Callable[[Any], Any], value: Any) -> None:
+        if tf.executing_eagerly():
+            with devices.on_host_of(self._key_map.shards[0].variables.entries):
+                write(value)
+        else:
+            tf.py_function(write, [value], [])
+
+    def _take(self, value: Any) -> np.ndarray:
+        """Returns the rows whose key has changed."""
         values, shared = np.asarray(value), self._key_map.shared_rows
         with np.errstate(invalid="ignore"):  # NaN is refused below
             words = np.rint(values).astype(np.int64)
@@ -75,7 +84,7 @@ class KeysWeight(keras_weights.AdoptingWeight):
                 "models whose keys are in the same rows. To merge others, use key_map.items() and "
                 "key_map.assign()."
             )
-        editing.replace_keys(self._key_map, self._rows, keys, has_key)
+        return editing.replace_keys(self._key_map, self._rows, keys, has_key)
 
 
 def _halves(keys: Any) -> list[Any]:

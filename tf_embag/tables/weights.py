@@ -71,7 +71,7 @@ class ShardedTable(tf_variables.ReportingShardedVariable):
         self._store.changes.note_assignment()
 
 
-class UnpackedTable(keras_weights.AdoptingWeight):
+class UnpackedTable(keras_weights.ComputedWeight):
     """A quantized table's float values, which are unpacked whenever they are read."""
 
     def __init__(self, store: Store) -> None:
