@@ -164,7 +164,9 @@ def test_many_features_that_are_served_together_give_their_own_answers(storage, 
     with tf_embag.backend("portable"), exporting("serving"):
         pooled = layer(ids)
     for name in ids:
-        np.testing.assert_allclose(pooled[name], expected[name], 1e-5, 1e-4, strict=True)
+        assert pooled[name].shape == expected[name].shape
+        assert pooled[name].dtype == expected[name].dtype
+        np.testing.assert_allclose(pooled[name], expected[name], 1e-5, 1e-4)
 
 
 @pytest.mark.parametrize(

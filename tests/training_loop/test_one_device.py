@@ -83,6 +83,7 @@ def test_batches_are_unpacked_only_inside_the_graph(monkeypatch):
     assert set(eagerly) == {False} and len(eagerly) <= 3  # the first step is traced twice
 
 
+@pytest.mark.skipif(keras.__version__.startswith("3.15."), reason="keras.Model allows it from 3.16")
 @pytest.mark.parametrize("shape", [(None, 2), None])
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_a_users_own_step_may_need_sizes_that_the_dataset_does_not_declare(shape, jit_compile):
