@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -20,6 +20,14 @@ def gradient_may_follow() -> bool:
 
 def tape_is_recording() -> bool:
     return record.could_possibly_record()
+
+
+def attributes(op: Any, names: Iterable[str]) -> dict[str, Any]:
+    """Those of an op, or of a tape's stand-in for one, whose own `get_attr` takes 20 µs each."""
+    if not hasattr(op, "attrs"):
+        return {name: op.get_attr(name) for name in names}
+    recorded = dict(zip(op.attrs[::2], op.attrs[1::2], strict=True))
+    return {name: recorded[name] for name in names}
 
 
 def register_forward_derivative(op_type: str, derivative: Callable[..., Any]) -> None:

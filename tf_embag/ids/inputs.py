@@ -122,7 +122,7 @@ class TensorIds(FeatureIds):
         return self._bags
 
     def as_given(self, *, strings: bool = False) -> Given | None:
-        if self._mask is not None or not _is_plain(self._ids, self._weights, self._offsets):
+        if not self._is_readable:
             return None
         if strings and self._ids.dtype == tf.string:
             return self._given(self._ids)
@@ -133,6 +133,10 @@ class TensorIds(FeatureIds):
             return BagIds(self._bags, self.form).with_ids(tensor)
         rules = self._rules._replace(encode=None)
         return {self._name: TensorIds(self._name, rules, tensor.ids, self._weights, self._offsets)}
+
+    @functools.cached_property
+    def _is_readable(self) -> bool:
+        return self._mask is None and _is_plain(self._ids, self._weights, self._offsets)
 
     @functools.cached_property
     def _encoded(self) -> Any:
@@ -181,13 +185,14 @@ def by_feature(
 
 def _is_plain(ids: Any, weights: Any, offsets: Any) -> bool:
     """Anything else goes through `to_bags`, which converts it or says what is wrong with it."""
-    if not ids.shape.rank or (is_ragged(ids) and ids.shape.rank != 2):
+    shape = ids.shape  # which a ragged tensor works out anew each time
+    if not shape.rank or (is_ragged(ids) and shape.rank != 2):
         return False
     if weights is not None and not (
         weights.dtype.is_floating
         and (is_ragged(weights), is_sparse(weights)) == (is_ragged(ids), is_sparse(ids))
-        and weights.shape.rank == ids.shape.rank
-        and weights.shape.is_compatible_with(ids.shape)
+        and weights.shape.rank == shape.rank
+        and weights.shape.is_compatible_with(shape)
     ):
         return False
     return offsets is None or (

@@ -138,7 +138,7 @@ def of_ids(
 
 def of_op(op: Any, tensors: Sequence[tf.Tensor]) -> Arguments:
     """What `of_lookups` gave an op. `tensors` are its inputs from the ids to the last weights."""
-    arguments = {name: op.get_attr(name) for name in _FEATURE_ATTRIBUTES}
+    arguments = tf_gradients.attributes(op, _FEATURE_ATTRIBUTES)
     weights = sum(tf.compat.as_str(one) != "none" for one in arguments["weight_layouts"])
     counts = {"position_weights": sum(arguments["by_position"]), "sizes": op.get_attr("Z")}
     end = len(tensors)
