@@ -194,10 +194,8 @@ class alignas(64) TableSums {
         uses,  feature.weights, size, upstream.values, upstream.stride ? upstream.stride : width,
         width, sums.get()};
     if (NeedsDividing(feature, upstream)) {
-      for (int64_t b = 0; b < feature.bags; ++b) {
-        kernels_.divide(&divided_[b * width], job.gradients + b * job.stride, upstream.divisors[b],
-                        width);
-      }
+      kernels_.divide({divided_.get(), job.gradients, upstream.divisors, width, feature.bags, width,
+                       job.stride});
       job.gradients = divided_.get(), job.stride = width;
     }
     kernels_.scatter(job);

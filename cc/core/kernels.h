@@ -50,6 +50,17 @@ struct ScatterJob {
   A* sums;
 };
 
+// Divides each row by its own divisor. A divisor of 0 gives zeros. `out` may be `rows`.
+template <typename A>
+struct DivideJob {
+  A* out;
+  const A* rows;
+  const A* divisors;
+  int64_t width;
+  int64_t count = 1;
+  int64_t out_stride = 0, stride = 0;
+};
+
 // Gradients are summed and then applied in blocks of rows, so that one row's arithmetic overlaps
 // the next one's. In a longer block, memory would stand idle while the sums are made.
 constexpr int64_t kBlockRows = 16;
@@ -89,7 +100,7 @@ struct Kernels {
   bool (*all_kept)(const int64_t* ids, int64_t count, int64_t rows, int64_t padding);
   A (*dot)(const A* a, const A* b, int64_t width);
   void (*add)(A* sum, const A* row, A weight, int64_t width);
-  void (*divide)(A* out, const A* row, A divisor, int64_t width);
+  void (*divide)(const DivideJob<A>& job);
   void (*keep_largest)(A* best, int32_t* winners, const A* row, A weight, int32_t position,
                        int64_t width);
   void (*add_if_won)(A* sum, const A* row, A weight, const int32_t* winners, int32_t position,

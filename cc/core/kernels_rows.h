@@ -1,6 +1,7 @@
-// Loops over one row, which the compiler vectorises. Only for kernels.cc.
+// Plain loops over rows. Only for kernels.cc.
 #pragma once
 
+#include "cc/core/kernels.h"
 #include "cc/core/kernels_lanes.h"
 
 namespace embag {
@@ -52,9 +53,24 @@ void Add(A* __restrict sum, const A* __restrict row, A weight, int64_t width) {
 }
 
 template <typename A>
-void Divide(A* out, const A* row, A divisor, int64_t width) {
-#pragma GCC ivdep
-  for (int64_t c = 0; c < width; ++c) out[c] = DivideOrZero(row[c], divisor);
+void Divide(const DivideJob<A>& job) {
+  constexpr int kLanes = (kVectorBytes < 32 ? kVectorBytes : 32) / sizeof(A);
+  constexpr int64_t kRowsAhead = 16;  // a concatenated tensor has a row far from the next one
+  using V = Vector<A, kLanes>;
+  const auto [outs, rows, divisors, width, count, out_stride, stride] = job;
+  for (int64_t k = 0; k < count; ++k) {
+    const A* const row = rows + k * stride;
+    A* const out = outs + k * out_stride;
+    if (k + kRowsAhead < count) __builtin_prefetch(row + kRowsAhead * stride);
+    const V divisor = V{} + divisors[k];
+    int64_t c = 0;
+    for (; c + kLanes <= width; c += kLanes) {
+      // Selects without a branch, since empty bags cannot be predicted.
+      const V quotient = LoadBytes<V>(row + c) / divisor, result = divisor == 0 ? V{} : quotient;
+      memcpy(out + c, &result, sizeof result);
+    }
+    for (; c < width; ++c) out[c] = DivideOrZero(row[c], divisors[k]);
+  }
 }
 
 template <typename A>

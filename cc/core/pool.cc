@@ -78,9 +78,7 @@ class Pooler {
         output.divisors[task.first_bag + bag] = int32_t(job.splits[bag + 1] - job.splits[bag]);
       }
     } else {
-      for (int64_t bag = 0; bag < bags; ++bag) {
-        Finish(task.owner, task.first_bag + bag, Count(combiner, job, bag));
-      }
+      Finish(task.owner, task.first_bag, bags, [&](int64_t b) { return Count(combiner, job, b); });
     }
   }
 
@@ -105,7 +103,7 @@ class Pooler {
         winners[c] = partial_winners_[at + c];
       }
     }
-    Finish(bag.owner, bag.bag, tally);
+    Finish(bag.owner, bag.bag, 1, [&](int64_t) { return tally; });
   }
 
   Error error() const {
@@ -205,18 +203,29 @@ class Pooler {
     return tally;
   }
 
-  void Finish(int feature, int64_t bag, Tally<A> tally) {
-    const Table& table = TableOf(feature);
+  template <typename TallyOf>
+  void Finish(int feature, int64_t first_bag, int64_t bags, TallyOf tally_of) {
+    const Pooled<A>& output = outputs_[feature];
     const Combiner combiner = batch_.features[feature].combiner;
-    A* const values = RowOf(feature, bag);
-    const A divisor = Divisor(combiner, tally.terms);
-    if (outputs_[feature].divisors) outputs_[feature].divisors[bag] = divisor;
-    if (options_.zeros) {
-      std::fill_n(values, table.width, A(0));
-    } else if (Divides(combiner) && divisor != 1) {
-      kernels_.divide(values, values, divisor, table.width);
+    const int64_t width = TableOf(feature).width, stride = StrideOf(output, TableOf(feature));
+    A own_divisors[kTaskSize];
+    A* const divisors = output.divisors ? output.divisors + first_bag : own_divisors;
+    for (int64_t b = 0; b < bags; ++b) {
+      const Tally<A> tally = tally_of(b);
+      divisors[b] = Divisor(combiner, tally.terms);
+      if (options_.strict_divisors & (divisors[b] == 0) & (tally.ids != 0)) {
+        NoteZeroDivisor(feature, first_bag + b);
+      }
     }
-    if (divisor != 0 || tally.ids == 0 || !options_.strict_divisors) return;
+    A* const values = RowOf(feature, first_bag);
+    if (options_.zeros) {
+      for (int64_t b = 0; b < bags; ++b) std::fill_n(values + b * stride, width, A(0));
+    } else if (Divides(combiner)) {
+      kernels_.divide({values, values, divisors, width, bags, stride, stride});
+    }
+  }
+
+  void NoteZeroDivisor(int feature, int64_t bag) {
     const int64_t place = int64_t{feature} << 32 | bag;
     for (int64_t first = zero_divisor_; place < first;) {
       if (zero_divisor_.compare_exchange_weak(first, place)) break;

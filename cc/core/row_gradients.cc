@@ -75,12 +75,19 @@ void RowGradients<A>::Join(const std::vector<Upstream<A>>& upstreams) {
     const Table& table = batch_.tables[t];
     const Combiner combiner = batch_.features[part.feature].combiner;
     const Upstream<A>& from = upstreams[part.feature];
-    for (int64_t bag = part.bag; bag < part.end_bag; ++bag) {
+    const int64_t count = part.end_bag - part.bag, stride = StrideOf(from, table);
+    const A* const rows = from.values + part.bag * stride;
+    A* const out = &joined_[t].own_values[(part.first_bag + part.bag) * table.width];
+    if (Divides(combiner)) {
+      kernels_.divide(
+          {out, rows, from.divisors + part.bag, table.width, count, table.width, stride});
+    } else {
+      for (int64_t k = 0; k < count; ++k)
+        std::copy_n(rows + k * stride, table.width, out + k * table.width);
+    }
+    for (int64_t bag = part.bag; joined_[t].has_max && bag < part.end_bag; ++bag) {
       const int64_t at = bag * table.width, to = (part.first_bag + bag) * table.width;
-      const A divisor = Divides(combiner) ? from.divisors[bag] : 1;
-      kernels_.divide(&joined_[t].own_values[to], from.values + bag * StrideOf(from, table),
-                      divisor, table.width);
-      for (int64_t c = 0; joined_[t].has_max && c < table.width; ++c) {
+      for (int64_t c = 0; c < table.width; ++c) {
         joined_[t].own_winners[to + c] = combiner != Combiner::kMax ? kEveryId
                                          : from.winners[at + c] < 0
                                              ? -1
@@ -115,8 +122,8 @@ void RowGradients<A>::SumWinners(int table, const SumJob<A>& job, int64_t run, A
 
 template <typename A>
 void RowGradients<A>::ScaleByFrequency(int table, int64_t index, A* sum) const {
-  const int64_t uses = groups_[table].splits[index + 1] - groups_[table].splits[index];
-  kernels_.divide(sum, sum, uses, batch_.tables[table].width);
+  const A uses = groups_[table].splits[index + 1] - groups_[table].splits[index];
+  kernels_.divide({sum, sum, &uses, batch_.tables[table].width});
 }
 
 template <typename A>

@@ -66,7 +66,8 @@ class RowReader {
     // Within these bounds, no square that matters has overflowed or vanished.
     if (!(squares > 1e-25 && squares < 1e30 && excess < 1e30)) return ClipByUnitRow(row, out);
     if (excess <= 1) return row;
-    ActiveKernels<A>().divide(out, row, excess, table_.width);
+    const A divisor = excess;
+    ActiveKernels<A>().divide({out, row, &divisor, table_.width});
     return out;
   }
 
