@@ -94,12 +94,13 @@ def _upstream_arguments(upstreams: list[tf.Tensor], width: int) -> dict[str, Any
     """The gradient of a concatenation copies out our columns. The update can read them in place.
 
     A matrix that is mostly other columns is still sliced, since it may come from another device.
+    So is one of other rows, such as those of the other shards, whose number has no bound.
     """
     part = fusion.original(upstreams[0]).op
     if len(upstreams) == 1 and part.type == "Slice" and not part.control_inputs:
         matrix, begin, size = part.inputs
         columns = matrix.shape[1] if matrix.shape.rank == 2 else None
         from_concat = begin.op.type == "ConcatOffset" and begin.dtype == tf.int32
-        if from_concat and columns is not None and columns <= 2 * width:
+        if from_concat and columns is not None and width < columns <= 2 * width:
             return {"upstreams": [matrix], "window": [begin, size]}
     return {"upstreams": upstreams, "window": []}
