@@ -8,6 +8,7 @@ import contextlib
 import io
 import re
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -29,11 +30,12 @@ with warnings.catch_warnings(record=True) as caught:
     pooled = tf_embag.embedding_bag(table, tf.ragged.constant([[1, 4], [], [5]]))
     np.testing.assert_array_equal(pooled, [[5, 6], [0, 0], [10, 11]])
     program = re.search(r"```python\n(.*?)```", README.read_text(encoding="utf-8"), re.DOTALL)[1]
-    if backend == "portable":  # only the op library admits keys
-        with np.testing.assert_raises_regex(RuntimeError, "python -m tf_embag rebuild"):
-            exec(program, {})
-        program = program.replace("tf_embag.Keys()", '"hash"')
-    exec(program, {})
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # it writes files
+        if backend == "portable":  # only the op library admits keys
+            with np.testing.assert_raises_regex(RuntimeError, "python -m tf_embag rebuild"):
+                exec(program, {})
+            program = program.replace("tf_embag.Keys()", '"hash"')
+        exec(program, {})
 
 ours = [str(w.message) for w in caught if "python -m tf_embag rebuild" in str(w.message)]
 for words, message in zip(expected_warnings, ours, strict=True):
